@@ -1,0 +1,206 @@
+"""Every use of PyTorch's private API, so that a new release breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+# What a fake tensor raises when only the data could tell the answer.
+NEEDS_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
+)
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+without_modes: Any = _disable_current_modes
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def bare(op: Any) -> Callable[..., Any]:
+    """The op without its Python wrapper, which saves a call."""
+    return op._op if type(op) is OpOverload else op
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines `op` by other ops."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+
+
+def composite(op: OpOverload) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, _COMPOSITE)
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+@functools.cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[None]:
+    """Tensors made inside have shapes, strides, dtypes and devices, and no data."""
+    log = logging.getLogger(fake_tensor.__name__)
+    was_off, log.disabled = log.disabled, True  # it logs each error that it also raises
+    try:
+        with (
+            _disable_current_modes(),
+            torch._C._DisableAutocast(),
+            torch._C._DisableFuncTorch(),
+            _fake_mode(),
+        ):
+            yield
+    finally:
+        log.disabled = was_off
+        _fake_mode().fake_tensor_converter.constant_storage_mapping.clear()
+        if len(FakeTensorMode.cache) > 1 << 14:
+            FakeTensorMode.cache_clear()
+
+
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, so that libraries take their data-free paths."""
+    compiler: Any = torch.compiler
+    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turn autograd back on, inside a dispatched op."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(keys, name))
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def thread_value(name: str) -> Any:
+    """A thread-local that autograd hands on to its worker threads; None if unset."""
+    return torch._C._get_obj_in_tls(name) if torch._C._is_key_in_tls(name) else None
+
+
+def set_thread_value(name: str, value: Any) -> None:
+    if value is not None:
+        torch._C._stash_obj_in_tls(name, value)
+    elif torch._C._is_key_in_tls(name):
+        torch._C._remove_obj_from_tls(name)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    """A number for the running backward pass; -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def fills_every_grad() -> bool:
+    """Whether the running pass is a plain `backward()`, not `grad()` or `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def count_hooks(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often `tensor` was written to, as far as autograd has seen."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def allow_foreach(kind: type) -> None:
+    """Let optimizers and gradient clipping batch tensors of this type."""
+    from torch.optim.optimizer import _foreach_supported_types as optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as utilities
+
+    optimizers.append(kind)  # type: ignore[arg-type]
+    utilities.append(kind)  # type: ignore[arg-type]
+
+
+def has_hook(tensor: torch.Tensor, hook: Any) -> bool:
+    return hook in (tensor._backward_hooks or {}).values()
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def saving_is_hooked() -> bool:
+    """Whether saved-tensor hooks are on, as they are inside activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def overload_of(op: Any) -> Any:
+    """The op behind a `torch.library.custom_op` function; anything else as it is."""
+    return getattr(op, "_opoverload", op)
+
+
+def next_node_number() -> int:
+    """The sequence number that the next autograd node of this thread will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was asked to retain the graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -1,0 +1,50 @@
+"""Errors, warnings, and the user's line that they name."""
+
+import functools
+import os
+import sys
+import sysconfig
+
+import torch
+
+_OURS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_STANDARD = sysconfig.get_path("stdlib")
+
+
+class ShardingError(ValueError):
+    """A refusal. The message says what was given, why it cannot work and what to do."""
+
+    __module__ = "shardlang"
+
+
+class RankError(ShardingError, RuntimeError):
+    """A rank failed, left or fell out of step, so the job cannot go on."""
+
+    __module__ = "shardlang"
+
+
+class FallbackWarning(UserWarning):
+    """An op had no sharding rule, so its inputs were gathered and it ran whole."""
+
+    __module__ = "shardlang"
+
+
+def pointing(problem: str, text: str, at: int, label: str, advice: str) -> ShardingError:
+    """An error with a caret under character `at` of `text`."""
+    start = max(0, at - 60)
+    shown = "".join(c if c.isprintable() else " " for c in text[start : at + 60])
+    return ShardingError(f"{problem}\n    {shown}\n    {' ' * (at - start)}^ {label}\n  {advice}")
+
+
+def user_line() -> str:
+    """`file:line` of the innermost caller outside shardlang, PyTorch and the standard library."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(path: str) -> bool:
+    standard = path.startswith(_STANDARD) and "-packages" not in path
+    return standard or path.startswith((*_OURS, "<shardlang", "<frozen", "<attrs"))
