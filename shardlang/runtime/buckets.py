@@ -1,0 +1,74 @@
+"""Joins requests that take the same path, so that many small ones pay one latency."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardlang.runtime.transport import Collective, Message, Swap, Transport, Wait
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory. Backends refuse some dtypes, but they all move bytes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def start_together(
+    transport: Transport, step: Any, requests: dict[int, Swap | Collective]
+) -> Callable[[], dict[int, Any]]:
+    """Start all `requests`. Calling the result waits, and gives the answer to each."""
+    buckets: dict[Any, dict[int, Any]] = defaultdict(dict)
+    for i, request in requests.items():
+        path = None if isinstance(request, Swap) else (*request[:4], *(t.dtype for t in request.data[:1]))
+        buckets[path][i] = request
+    waits = [
+        (bucket, (_swaps if path is None else _collectives)(transport, step, list(bucket.values())))
+        for path, bucket in buckets.items()
+    ]
+    return lambda: {i: answer for bucket, wait in waits for i, answer in zip(bucket, wait(), strict=True)}
+
+
+def _collectives(transport: Transport, step: Any, requests: list[Collective]) -> Wait:
+    if len(requests) == 1:
+        alone = transport.start(step, requests[0])
+        return lambda: [alone()]
+    by_rank = list(zip(*(request.data for request in requests), strict=True))
+    widths = [[part.shape[-1] for part in parts] for parts in by_rank]
+    wait = transport.start(step, requests[0]._replace(data=[torch.cat(parts, dim=-1) for parts in by_rank]))
+
+    def finish() -> list[list[torch.Tensor]]:
+        pieces = [joined.split_with_sizes(sizes, -1) for joined, sizes in zip(wait(), widths, strict=True)]
+        return [[parts[i] for parts in pieces] for i in range(len(requests))]
+
+    return finish
+
+
+def _swaps(transport: Transport, step: Any, requests: list[Swap]) -> Wait:
+    staged: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
+    swap = requests[0]
+    if len(requests) > 1:
+        swap = Swap([], [])
+        for pair, parts in _by_pair([m for request in requests for m in request.sends]).items():
+            swap.sends.append(Message(*pair, torch.cat(parts)))
+        for pair, parts in _by_pair([m for request in requests for m in request.receives]).items():
+            staged.append((parts[0].new_empty(sum(map(len, parts))), parts))
+            swap.receives.append(Message(*pair, staged[-1][0]))
+    wait = transport.start(step, swap)
+
+    def finish() -> list[None]:
+        wait()
+        for joined, parts in staged:
+            torch.split_with_sizes_copy(joined, list(map(len, parts)), out=parts)
+        return [None] * len(requests)
+
+    return finish
+
+
+def _by_pair(messages: list[Message]) -> dict[tuple[int, int], list[torch.Tensor]]:
+    parts = defaultdict(list)
+    for sender, receiver, data in messages:
+        parts[sender, receiver].append(as_bytes(data))
+    return parts
