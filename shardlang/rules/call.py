@@ -1,0 +1,166 @@
+"""One call of an op, with its tensors described and not held."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+from shardlang import _torch
+from shardlang.core.layout import Layout
+
+
+@attrs.frozen(eq=False)
+class Operand:
+    """A tensor argument: its layout, and the strides and device that it has on one device."""
+
+    layout: Layout
+    stride: tuple[int, ...]
+    device: torch.device
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.layout.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
+
+class Result(NamedTuple):
+    """A tensor that the op returns on one device."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int = 0  # in bytes, from the start of the operand that it is a view of
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Result:
+        if tensor.layout != torch.strided:
+            raise NotImplementedError("only the data gives a sparse tensor's size")
+        offset = int(tensor.storage_offset()) * tensor.dtype.itemsize
+        return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, offset)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items of nested lists, tuples and dicts, which is all the nesting that ops have."""
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if type(value) in (list, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def substitute(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
+    """`value`, with each leaf of type `kind` replaced, in the order of `leaves`."""
+    if isinstance(value, kind):
+        return replace(value)
+    if isinstance(value, dict):
+        return {key: substitute(item, kind, replace) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([substitute(item, kind, replace) for item in value])
+    return value
+
+
+@attrs.frozen(eq=False)
+class Call:
+    """`op(*args, **kwargs)`, with an `Operand` for each tensor. `call["dim"]` reads an argument."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Operand))
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        """All arguments by their names in the op's schema, defaults included."""
+        formal = _torch.schema(self.op).arguments
+        given = {**dict(zip((a.name for a in formal), self.args, strict=False)), **self.kwargs}
+        return {a.name: given.get(a.name, a.default_value) for a in formal}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.named[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.named.get(name, default)
+
+    def dim(self, name: str = "dim", ndim: int | None = None) -> int:
+        """A dimension argument, counted from the left of the first operand."""
+        return self[name] % max(self.operands[0].ndim if ndim is None else ndim, 1)
+
+    @functools.cached_property
+    def slots(self) -> tuple[Operand | None, ...]:
+        """Each tensor that the schema has room for; None where it is absent or a number."""
+        if not isinstance(self.op, _torch.OpOverload):
+            return self.operands
+        formal = [a for a in _torch.schema(self.op).arguments if "Tensor" in str(a.type)]
+        return tuple(v if isinstance(v, Operand) else None for a in formal for v in leaves(self[a.name]))
+
+    @functools.cached_property
+    def returned(self) -> Any:
+        """What one device returns, with a `Result` for each tensor; `NotImplemented` if only data can tell.
+
+        Raises what one device would raise for these shapes and dtypes.
+        """
+        if not isinstance(self.op, _torch.OpOverload):
+            return self.op.infer(self)
+        try:
+            returned = fake_run(self.op, self.args, self.kwargs)
+        except _torch.NEEDS_DATA:
+            return NotImplemented
+        mask = self.get("output_mask")
+        if mask and len(mask) == len(returned):  # backends differ on the gradients that nobody asked for
+            return tuple(result if wanted else None for result, wanted in zip(returned, mask, strict=True))
+        return returned
+
+    @functools.cached_property
+    def results(self) -> tuple[Result, ...]:
+        return tuple(leaf for leaf in leaves(self.returned) if isinstance(leaf, Result))
+
+    def with_layouts(self, layouts: Any) -> Call:
+        """The same call, on operands in other layouts."""
+        new = iter(layouts)
+        args, kwargs = substitute((self.args, self.kwargs), Operand, lambda o: Operand(next(new), o.stride, o.device))
+        call = Call(self.op, args, kwargs)
+        object.__setattr__(call, "returned", self.returned)
+        return call
+
+
+def fake_run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def fake(operand: Operand) -> torch.Tensor:
+        return torch.empty_strided(operand.shape, operand.stride, dtype=operand.dtype, device=operand.device)
+
+    with _torch.faking():
+        args, kwargs = substitute((args, kwargs), Operand, fake)
+        return substitute(fn(*args, **kwargs), torch.Tensor, Result.of)
+
+
+def dense_stride(shape: tuple[int, ...], like: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """Strides that leave no gap, with the dimensions in the order of the strides `like`."""
+    order = list(range(len(shape)))
+    if like is not None:
+        placed = [d for d in order if like[d]]  # an expanded dimension stays where it is
+        for place, dim in zip(placed, sorted(placed, key=lambda d: (-like[d], shape[d] == 1)), strict=True):
+            order[place] = dim
+    stride, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        stride[dim], step = step, step * max(shape[dim], 1)
+    return tuple(stride)

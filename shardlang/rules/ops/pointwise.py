@@ -1,0 +1,43 @@
+"""Ops that work element by element. Any op with PyTorch's pointwise tag is one, without being listed."""
+
+from __future__ import annotations
+
+import torch
+
+from shardlang.rules.call import Call
+from shardlang.rules.signature import ANY_REDUCTION, Rule, spell
+from shardlang.rules.table import rule, rule_for
+
+
+def pointwise(call: Call, flows: tuple[str, ...] = ()) -> Rule:
+    return Rule(spell(["..."] * len(call.operands), ["..."] * len(call.results)), flows=flows)
+
+
+rule_for(
+    """
+    fill zero masked_fill where.self floor_divide complex polar _prelu_kernel _prelu_kernel_backward
+    elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
+    hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward softplus_backward
+    softshrink_backward _conj_physical __lshift__ __rshift__ rsub _add_relu
+    """,
+    value_blind=True,
+)(pointwise)
+
+rule("clone", "... -> ...", flows=ANY_REDUCTION)
+
+
+@rule_for("add.Tensor", value_blind=True)
+def _add(call: Call) -> Rule:
+    """Two pending sums add up to one. Broadcasting one would only make more to reduce."""
+    alike = [(o.shape, o.dtype) == (call.results[0].shape, call.results[0].dtype) for o in call.operands]
+    return pointwise(call, ("sum",) if alike == [True, True] else ())
+
+
+@rule_for("_to_copy")
+def _cast(call: Call) -> Rule:
+    return pointwise(call, ANY_REDUCTION if widens(call.operands[0].dtype, call.results[0].dtype) else ())
+
+
+def widens(old: torch.dtype, new: torch.dtype) -> bool:
+    """Whether casting each term of a reduction is as good as casting its result."""
+    return old == new or (old.is_floating_point and new.is_floating_point and new.itemsize > old.itemsize)
