@@ -1,0 +1,86 @@
+"""shardlang: a functional sharding language for PyTorch."""
+
+import importlib
+from typing import Any
+
+from shardlang.core import constants
+from shardlang.core.constants import *  # noqa: F403
+from shardlang.core.errors import FallbackWarning, RankError, ShardingError
+from shardlang.core.layout import Layout
+from shardlang.core.mesh import Link, Mesh
+from shardlang.core.spec import Spec
+from shardlang.graph.queries import propagate, strategies
+from shardlang.graph.recording import Graph, Node, record
+from shardlang.graph.strictness import strict
+from shardlang.plans.planner import plan_reshard
+from shardlang.plans.steps import Plan
+from shardlang.rules.broadcast import recover_broadcast
+from shardlang.rules.strategy import Strategy
+from shardlang.runtime.job import device, rank
+from shardlang.runtime.launcher import launch
+from shardlang.tensor.custom import ShardedOp, register_rule, sharded_op
+from shardlang.tensor.factories import abstract, empty, full, ones, rand, randn, zeros
+from shardlang.tensor.grads import defer_gradients
+from shardlang.tensor.modules import shard_module
+from shardlang.tensor.pieces import from_local
+from shardlang.tensor.placing import shard
+from shardlang.tensor.sharded import ShardedTensor
+
+__all__ = [
+    "FallbackWarning",
+    "Graph",
+    "Layout",
+    "Link",
+    "Mesh",
+    "Node",
+    "Plan",
+    "RankError",
+    "ShardedOp",
+    "ShardedTensor",
+    "ShardingError",
+    "Spec",
+    "Strategy",
+    "abstract",
+    "defer_gradients",
+    "device",
+    "empty",
+    "from_local",
+    "full",
+    "launch",
+    "ones",
+    "plan_reshard",
+    "propagate",
+    "rand",
+    "randn",
+    "rank",
+    "record",
+    "recover_broadcast",
+    "register_rule",
+    "shard",
+    "shard_module",
+    "sharded_op",
+    "strategies",
+    "strict",
+    "zeros",
+]
+__all__ += constants.__all__
+
+_LAZY = {
+    "pad unpad is_padded as_padded": "tensor.padding",
+    "from_shards Shard": "tensor.boxes",
+    "register_state_dict_hooks": "tensor.state",
+    "jit": "graph.jitting",
+    "auto_shard Solution Hardware price measure_links": "graph.auto",
+    "save load": "interop.checkpoint",
+    "to_dtensor from_dtensor to_device_mesh from_device_mesh": "interop.dtensor",
+    "show": "display",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("testing", "display", "recipes"):
+        return importlib.import_module(f"shardlang.{name}")
+    for names, module in _LAZY.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"shardlang.{module}"), name)
+    raise AttributeError(f"module 'shardlang' has no attribute {name!r}")

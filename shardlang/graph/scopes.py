@@ -1,0 +1,67 @@
+"""Where in the user's model an op runs. A backward op belongs to the forward op that it differentiates."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from shardlang import _torch
+from shardlang.core.errors import user_line
+from shardlang.tensor.held import Held
+from shardlang.tensor.sharded import ShardedTensor
+
+
+class Scope(NamedTuple):
+    module: str = ""  # its path from the outermost module
+    line: str = ""
+    backward: bool = False
+
+
+class Scopes:
+    """Follows the modules that are called, while `following`."""
+
+    def __init__(self) -> None:
+        self.names: weakref.WeakKeyDictionary[Held, str] = weakref.WeakKeyDictionary()  # of parameters
+        self.forced: Scope | None = None  # set while a traced op is replayed
+        self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._stack: list[str] = []
+        self._forward: dict[int, Scope] = {}
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def here(self) -> Scope:
+        if self.forced is not None:
+            return self.forced
+        node = _torch.backward_node()
+        if node is not None and not self._stack:
+            return self._forward.get(_torch.node_number(node), Scope(line=user_line()))._replace(backward=True)
+        scope = Scope(self._stack[-1] if self._stack else "", user_line(), node is not None)
+        if torch.is_grad_enabled() or node is None:
+            self._forward.setdefault(_torch.next_node_number() - 1, scope)
+        return scope
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if module not in self._paths:
+            prefix = self._stack[-1] if self._stack else ""
+            for path, inner in module.named_modules(prefix=prefix):
+                self._paths.setdefault(inner, path)
+            for name, parameter in module.named_parameters(prefix):
+                if isinstance(parameter, ShardedTensor):
+                    self.names.setdefault(parameter._held, name)
+        self._stack.append(self._paths[module])
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._stack:
+            self._stack.pop()

@@ -1,0 +1,149 @@
+"""How to run a call: by its rule, by its functional twin, by its decomposition, or whole."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import _torch
+from shardlang.core.errors import ShardingError
+from shardlang.core.layout import Layout
+from shardlang.rules.binding import bind
+from shardlang.rules.call import Call, Operand, Result, leaves, substitute
+from shardlang.rules.lists import is_listwise, listwise
+from shardlang.rules.lookup import builder_of, functional_twin, is_view, out_names, written_names
+from shardlang.rules.signature import Rule
+from shardlang.rules.strategy import Strategy, choose, gathering
+from shardlang.runtime.transport import DRY
+from shardlang.tensor import watch
+from shardlang.tensor.execution import Decision, Expand, Run, like_results
+from shardlang.tensor.held import Form, Held, plain_form
+from shardlang.tensor.primitive import Primitive
+from shardlang.tensor.registry import EXPANSIONS
+from shardlang.tensor.sharded import wrap
+from shardlang.tensor.writes import assign
+
+
+def decide(
+    op: Any, args: tuple, kwargs: dict, operands: Sequence[Any], blind: bool, wants: Sequence[Layout | None]
+) -> Decision:
+    call = describe(op, args, kwargs, operands)
+    plain = tuple(i for i, operand in enumerate(operands) if not isinstance(operand, Held))
+    builder, twin = builder_of(op), functional_twin(op)
+    if is_listwise(op):
+        return Run(call, listwise(call), plain, blind)
+    if builder is None and _torch.is_composite(op):
+        return _calling(_torch.composite(op))
+    if twin is not None and (out_names(op) or torch.Tag.nondeterministic_seeded in op.tags):
+        return _by_twin(op, twin)
+    if builder is None:
+        _try_inference(call)
+    rule = builder(call) if builder and (call.returned is not NotImplemented or isinstance(op, Primitive)) else None
+    if rule is not None:
+        in_place = twin is not None
+        if not (in_place and (rule.kernel or rule.via)):
+            return _by_rule(call, rule, choose(bind(rule, call), call, wants, in_place), plain, blind)
+    if twin is not None:
+        return _by_twin(op, twin)
+    costly = not all(operand.layout.replicated for operand in call.operands)
+    if costly and (parts := _decomposition(call)):
+        return lambda args, kwargs, operands, scalars: like_results(call, parts(*args, **kwargs), operands)
+    return Run(call, gathering(call), plain, blind, fallback=costly, learn=not is_view(op))
+
+
+def describe(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any]) -> Call:
+    """The call, with a form for each tensor. `operands` has a `Held` or a plain tensor for each."""
+    first, *others = [operand.form for operand in operands if isinstance(operand, Held)]
+    for form in others:
+        if (form.layout.mesh, form.transport) != (first.layout.mesh, first.transport):
+            raise ShardingError(
+                f"{op} got tensors on two meshes, {first.layout.mesh!r} and {form.layout.mesh!r}"
+                f"{', of which only one is real' * (form.transport is not first.transport)}.\n"
+                "  Move one of them first, with shard(x, spec, mesh)."
+            )
+    forms = (o.form if isinstance(o, Held) else plain_form(o, first) for o in operands)
+    return Call(op, *substitute((tuple(args), kwargs), torch.Tensor, lambda _: next(forms)))
+
+
+def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...], blind: bool) -> Decision:
+    assert strategy.placement is not None
+    if rule.via and strategy.placement.split & strategy.placement.binding.rule.across:
+        return Expand(call, strategy, plain, EXPANSIONS[rule.via])
+    run = Run(call, strategy, plain, blind, learn=call.returned is NotImplemented)
+    if not (rule.instead and any(plan.moves for plan in strategy.plans)):
+        return run
+    instead = EXPANSIONS[rule.instead]
+
+    def attempt(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        result = instead(*args, **kwargs)
+        return (
+            run(args, kwargs, operands, scalars) if result is NotImplemented else like_results(call, result, operands)
+        )
+
+    return attempt
+
+
+def _calling(fn: Callable[..., Any]) -> Decision:
+    return lambda args, kwargs, operands, scalars: fn(*args, **kwargs)
+
+
+def _by_twin(op: Any, twin: Any) -> Decision:
+    """Compute the result, then write it to the target."""
+    names, resizes = out_names(op), bool(out_names(op))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        targets = [kwargs.pop(name) for name in names] or [args[0]]
+        if resizes and kwargs.get("dtype") is None and any(a.name == "dtype" for a in _torch.schema(twin).arguments):
+            kwargs["dtype"] = targets[0].dtype  # an `out=` reduction works in the dtype of `out`
+        for target, value in zip(leaves(targets), leaves(twin(*args, **kwargs)), strict=True):
+            assign(target, value, resizes)
+        return None if not _torch.schema(op).returns else targets[0] if len(targets) == 1 else tuple(targets)
+
+    return _calling(run)
+
+
+def _try_inference(call: Call) -> None:
+    """Shape inference for rare ops has gaps. Where it fails, the op itself will say what is wrong."""
+    try:
+        call.returned  # noqa: B018
+    except Exception:
+        if isinstance(call.operands[0], Form) and call.operands[0].transport is DRY:
+            raise
+        object.__setattr__(call, "returned", NotImplemented)
+
+
+@attrs.frozen
+class _Trial(watch.Observer):
+    """Stops the trial of `op`'s decomposition at the first part that has no rule."""
+
+    op: Any
+
+    def fell_back(self, op: Any) -> None:
+        raise NotImplementedError
+
+
+def _decomposition(call: Call) -> Callable[..., Any] | None:
+    """PyTorch's decomposition of the op, if a run without data shows that all its parts have rules."""
+    parts = _torch.decomposition(call.op)
+    if parts is None or is_view(call.op) or written_names(call.op) or call.returned is NotImplemented:
+        return None
+    trials = [observer for observer in watch.observers() if isinstance(observer, _Trial)]
+    if torch.Tag.nondeterministic_seeded in call.op.tags or _Trial(call.op) in trials:
+        return None
+
+    def dry(form: Any) -> torch.Tensor:
+        return wrap(Held(form.on(DRY), []))
+
+    try:
+        with watch.watching(*trials, _Trial(call.op), alone=True), _torch.without_modes():
+            args, kwargs = substitute((call.args, call.kwargs), Operand, dry)
+            found = list(leaves(parts(*args, **kwargs)))
+    except Exception:
+        return None
+    pairs = itertools.zip_longest(leaves(call.returned), found)
+    fits = all(getattr(got, "shape", None) == wanted.shape for wanted, got in pairs if isinstance(wanted, Result))
+    return parts if fits else None

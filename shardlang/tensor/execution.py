@@ -1,0 +1,255 @@
+"""Decisions, ready to run: bring the operands into place, compute, and wrap the results."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from shardlang import _torch
+from shardlang.core.errors import FallbackWarning, user_line
+from shardlang.core.layout import Layout
+from shardlang.rules.call import Call, Operand, Result, dense_stride, leaves, substitute
+from shardlang.rules.lookup import is_view, written_names
+from shardlang.rules.strategy import Strategy
+from shardlang.tensor import watch
+from shardlang.tensor.actions import compute, move, run_local
+from shardlang.tensor.held import Form, Held, form_of, in_order
+from shardlang.tensor.keys import draw_key, is_random
+from shardlang.tensor.local_calls import local_call
+from shardlang.tensor.mirrors import mirror, wrote
+from shardlang.tensor.sharded import ShardedTensor, lend, require_shards, wrap
+from shardlang.tensor.task import Task
+
+# Takes args, kwargs, the operands (each a `Held` or a plain tensor) and the scalars that are not in the key.
+Decision: TypeAlias = Callable[[tuple, dict, list[Any], list[Any]], Any]
+
+
+class _Placing:
+    """The part of a decision that brings its operands into the strategy's layouts."""
+
+    def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...]) -> None:
+        self.call, self.strategy = call, strategy
+        self.forms: tuple[Form, ...] = call.operands  # type: ignore[assignment]
+        self.plain = plain
+        self.written = _written(call)
+        aliased = {*self.written, *([0] if is_view(call.op) else [])}
+        # An operand that is written to, viewed or reduced becomes a mirror. Others are only borrowed.
+        self.moves = [
+            (
+                i,
+                plan,
+                form.with_layout(plan.dst),
+                i in aliased or bool(plan.src.pending and not plan.dst.pending),
+            )
+            for i, (plan, form) in enumerate(zip(strategy.plans, self.forms, strict=True))
+            if plan.steps or (i in plain and i in aliased)
+        ]
+
+    def place(self, operands: list[Any]) -> list[Held]:
+        for observer in watch.observers():
+            observer.chose(self.strategy)
+        for i in self.plain:
+            operands[i] = lend(operands[i], self.forms[i])
+        done: dict[Any, Held] = {}
+        for i, plan, form, lasting in self.moves:
+            held = operands[i]
+            key = (id(held.plain if i in self.plain else held), plan, lasting)
+            if key not in done:  # the same tensor may be several operands
+                done[key] = mirror(held, plan) if lasting else move(held, plan, form, borrow=True)
+            operands[i] = done[key]
+        return operands
+
+
+class Run(_Placing):
+    """Each rank runs the op, or its kernel, on its shards.
+
+    With `learn`, the results' dtypes and whole dimensions are read off the shards that come back.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        strategy: Strategy,
+        plain: tuple[int, ...],
+        blind: bool,
+        fallback: bool = False,
+        learn: bool = False,
+    ) -> None:
+        super().__init__(call, strategy, plain)
+        self.fallback = fallback
+        first, self.random = self.forms[0], is_random(call)
+        if call.returned is NotImplemented and not first.positions:
+            require_shards(first, f"the shape of {call.op}'s result")
+        self.learn = learn and bool(first.positions)
+        self.returns_arguments = _returned_arguments(call)
+        flat = list(leaves(call.returned))
+        picks = [i for i, leaf in enumerate(flat) if isinstance(leaf, Result)]
+        fresh = [n for n, pick in enumerate(picks) if pick not in self.returns_arguments]
+        self.single = isinstance(call.returned, Result) and len(fresh) == 1
+        placement = strategy.placement
+        terms = placement.binding.rule.signature.outputs if placement else ()
+        self.task = Task(
+            str(call.op),
+            functools.partial(local_call, call, strategy, blind, self.random),
+            tuple(
+                form_of(strategy.results[n], call.results[n].stride, call.results[n].device, first.transport)
+                for n in fresh
+            ),
+            None if self.single else tuple(picks[n] for n in fresh),
+            self.written,
+            tuple(result.offset for result in call.results) if is_view(call.op) else None,
+            frozenset(i for i, n in enumerate(fresh) if terms and terms[n] is None),
+        )
+        self.direct = not (plain or self.moves or self.written or self.random or self.learn or fallback)
+
+    def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        task = self.task
+        if self.direct and self.single and not watch.count and task.functions and len(task.functions) == 1:
+            # The usual case on real ranks: `compute`, without its loops.
+            shard, form = task.functions[0](*[held.shards[0] for held in operands], *scalars), task.forms[0]
+            if task.offsets is not None:
+                base = operands[0]
+                return wrap(Held(form, [shard], base.clock, base.mirror, base.offset + task.offsets[0]))
+            stride = form.local_strides[0]
+            return wrap(Held(form, [shard if shard.stride() == stride else in_order(shard, stride)]))
+        if self.fallback:
+            report_fallback(self.call.op)
+        operands = self.place(operands)
+        if self.random:
+            scalars.append(draw_key(self.forms[0], self.call.get("generator"), steady=not self.fallback))
+        if self.learn:
+            returned = self._learned(run_local(task, operands, scalars))
+        else:
+            results = map(wrap, compute(task, operands, scalars))
+            places = itertools.count()
+            returned = substitute(
+                self.call.returned,
+                Result,
+                lambda _: None if next(places) in self.returns_arguments else next(results),
+            )
+        for i in self.written:
+            wrote(operands[i])
+        if not self.returns_arguments:
+            return returned
+        given = {
+            place: kwargs[name] if name in kwargs else args[i] for place, (i, name) in self.returns_arguments.items()
+        }
+        return tuple(given.get(i, r) for i, r in enumerate(returned)) if isinstance(returned, tuple) else given[0]
+
+    def _learned(self, returned: list[Any]) -> Any:
+        columns = zip(*([t for t in leaves(value) if isinstance(t, torch.Tensor)] for value in returned), strict=True)
+        placed = iter(self.strategy.results if self.strategy.placement else ())
+        first = self.forms[0]
+
+        def result(shard: torch.Tensor) -> torch.Tensor:
+            shards, model = next(columns), next(placed, None)
+            if shard.layout != torch.strided:
+                return shard
+            layout = Layout.whole(shard.shape, first.layout.mesh, shard.dtype)
+            if model is not None:
+                cuts = [
+                    cut if cut[0].axes or len(cut) > 1 else own
+                    for cut, own in zip(model.cuts, layout.cuts, strict=True)
+                ]
+                layout = model.with_cuts(cuts).with_dtype(shard.dtype)
+            stride = dense_stride(layout.shape, None if model else shard.stride())
+            form = form_of(layout, stride, shard.device, first.transport)
+            plain = (s.resolve_conj().resolve_neg() for s in shards)
+            return wrap(Held(form, list(map(in_order, plain, form.local_strides))))
+
+        return substitute(returned[0], torch.Tensor, result)
+
+
+class Expand(_Placing):
+    """A function of simpler sharded ops computes the op, from operands in the strategy's layouts."""
+
+    def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...], fn: Callable[..., Any]) -> None:
+        super().__init__(call, strategy, plain)
+        self.fn = fn
+
+    def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        operands = self.place(operands)
+        rows = zip(operands, self.strategy.plans, strict=True)
+        placed = (wrap(h if h.form.layout == p.dst else h.alias(h.form.with_layout(p.dst))) for h, p in rows)
+        args, kwargs = substitute((args, kwargs), torch.Tensor, lambda _: next(placed))
+        return like_results(self.call, self.fn(*args, **kwargs), operands)
+
+
+def like_results(call: Call, returned: Any, operands: Sequence[Any]) -> Any:
+    """What stood in for an op, given the dtypes, strides and fresh memory of the op's own results."""
+    if is_view(call.op):
+        return returned
+    values = leaves(returned)
+    taken = [id(operand.clock if isinstance(operand, Held) else operand) for operand in operands]
+
+    def fitted(result: Result | None) -> torch.Tensor | None:
+        value = next(values)
+        if result is None or value is None:
+            return None
+        if not isinstance(value, ShardedTensor):
+            first: Any = call.operands[0]
+            value = wrap(
+                lend(
+                    value,
+                    form_of(
+                        Layout.whole(value.shape, first.layout.mesh, value.dtype),
+                        value.stride(),
+                        value.device,
+                        first.transport,
+                    ),
+                )
+            )
+        if value.dtype != result.dtype:
+            value = torch.ops.aten._to_copy(value, dtype=result.dtype)
+        held = value._held
+        ordered = all(a == b or n <= 1 for a, b, n in zip(held.form.stride, result.stride, result.shape, strict=True))
+        if id(held.clock) in taken or held.mirror or held.plain is not None or not ordered:
+            value = torch.ops.aten.new_empty_strided(value, result.shape, result.stride).copy_(value)
+        taken.append(id(value._held.clock))
+        return value
+
+    return substitute(call.returned, Result | None, fitted)
+
+
+def _written(call: Call) -> tuple[int, ...]:
+    """The operands that the op writes to."""
+    names = written_names(call.op)
+    if not names or call.get("training") is False:
+        return ()
+    given = [*zip(call.named, call.args, strict=False), *call.kwargs.items()]
+    owners = [name for name, value in given for leaf in leaves(value) if isinstance(leaf, Operand)]
+    return tuple(i for i, name in enumerate(owners) if name in names)
+
+
+def _returned_arguments(call: Call) -> dict[int, tuple[int, str]]:
+    """The results that are arguments which the op wrote to, each with that argument's place and name."""
+    if not written_names(call.op):
+        return {}
+    schema = _torch.schema(call.op)
+    return {
+        place: (i, argument.name)
+        for place, result in enumerate(schema.returns)
+        for i, argument in enumerate(schema.arguments)
+        if result.alias_info and argument.alias_info and result.alias_info.before_set == argument.alias_info.before_set
+    }
+
+
+def report_fallback(op: Any) -> None:
+    for observer in watch.observers():
+        observer.fell_back(op)
+    _warn(op, user_line())
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn(op: Any, line: str) -> None:
+    path, _, number = line.rpartition(":")
+    text = (
+        f"{op} at {line} has no sharding rule, so its inputs are gathered and every rank runs it whole. "
+        "The result is right; to save the bytes, give it a rule with sharded_op."
+    )
+    warnings.warn_explicit(text, FallbackWarning, path, int(number))

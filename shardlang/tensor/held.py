@@ -1,0 +1,101 @@
+"""What this process holds of a sharded tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+
+from shardlang.core.layout import Layout
+from shardlang.rules.call import Operand, dense_stride
+from shardlang.runtime.transport import Shards, Transport
+
+
+@attrs.frozen(eq=False)
+class Form(Operand):
+    """All that a decision needs to know of a tensor. Forms are interned, so they hash by identity.
+
+    Shards keep their dimensions in the order of `stride`, so a view that one device can take of the
+    whole tensor can be taken of each shard.
+    """
+
+    transport: Transport
+
+    @functools.cached_property
+    def positions(self) -> Sequence[int]:
+        return self.transport.positions(self.layout.mesh)
+
+    @functools.cached_property
+    def local_shapes(self) -> list[tuple[int, ...]]:
+        return [self.layout.local_shape(position) for position in self.positions]
+
+    @functools.cached_property
+    def local_strides(self) -> list[tuple[int, ...]]:
+        return [dense_stride(shape, self.stride) for shape in self.local_shapes]
+
+    def with_layout(self, layout: Layout) -> Form:
+        return form_of(layout, self.stride, self.device, self.transport)
+
+    def on(self, transport: Transport) -> Form:
+        return form_of(self.layout, self.stride, self.device, transport)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def form_of(layout: Layout, stride: tuple[int, ...], device: torch.device, transport: Transport) -> Form:
+    return Form(layout, stride, device, transport)
+
+
+def plain_form(tensor: torch.Tensor, beside: Form) -> Form:
+    """The form of a plain tensor among sharded operands: replicated."""
+    layout = Layout.whole(tensor.shape, beside.layout.mesh, tensor.dtype)
+    return form_of(layout, tensor.stride(), tensor.device, beside.transport)
+
+
+class Held:
+    """The shards of one tensor. Tensors that share memory share `clock`, which counts writes to it."""
+
+    __slots__ = ("__weakref__", "clock", "form", "mirror", "offset", "plain", "reduced", "shards")
+
+    def __init__(
+        self,
+        form: Form,
+        shards: Shards,
+        clock: list[int] | None = None,
+        mirror: Mirror | None = None,
+        offset: int = 0,
+    ) -> None:
+        self.form, self.shards, self.clock, self.mirror = form, shards, clock or [0], mirror
+        self.offset = offset  # the bytes before its first element in one device's storage
+        self.reduced: tuple[Held, list[int]] | None = None  # a pending tensor's value, and the shards' versions
+        self.plain: torch.Tensor | None = None  # the plain tensor that all shards are
+
+    def alias(self, form: Form | None = None) -> Held:
+        """The same memory, under a form with the same shards."""
+        twin = Held(form or self.form, self.shards, self.clock, self.mirror, self.offset)
+        twin.plain = self.plain
+        return twin
+
+
+@attrs.define(eq=False)
+class Mirror:
+    """Keeps a copy in step with the tensor that it stands for, as if it were a view of it.
+
+    `pull(copy, source)` runs before the copy is read, if the source was written to.
+    `push(copy, source)` runs after the copy is written to.
+    """
+
+    copy: Held
+    source: Held
+    pull: Callable[[Held, Held], object]
+    push: Callable[[Held, Held], object]
+    seen: int
+
+
+def in_order(shard: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    """`shard` with these dense strides: itself if it has them, or else a copy."""
+    have = shard.stride()
+    if have == stride or all(a == b or n <= 1 for a, b, n in zip(have, stride, shard.shape, strict=True)):
+        return shard
+    return shard.new_empty_strided(shard.shape, stride).copy_(shard)

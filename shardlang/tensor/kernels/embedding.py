@@ -1,0 +1,52 @@
+"""Lookups in a table whose rows are split."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardlang import _torch
+from shardlang.rules.placement import Site
+from shardlang.tensor.dispatch import execute
+from shardlang.tensor.kernels.indices import to_local
+from shardlang.tensor.registry import handler, kernel
+from shardlang.tensor.sharded import ShardedTensor
+
+Tensor = torch.Tensor
+aten = torch.ops.aten
+
+
+@kernel("embedding")
+def _embedding(site: Site, table: Tensor, ids: Tensor, *options: Any) -> Tensor:
+    if "rows" not in site.placement.split:
+        return aten.embedding(table, ids)
+    local, mine = to_local(site.holding("rows"), ids)
+    return aten.embedding(table, local).masked_fill_(~mine.unsqueeze(-1), 0)
+
+
+@kernel("embedding_backward")
+def _embedding_backward(site: Site, grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    if "rows" not in site.placement.split:
+        return aten.embedding_dense_backward(grad, ids, rows, padding, by_frequency)
+    # Other ranks' ids go to one extra row, which is marked as padding and then dropped.
+    held = site.holding("rows")
+    local, mine = to_local(held, ids)
+    local = torch.where(mine & (ids != padding), local, held.length)
+    return aten.embedding_dense_backward(grad, local, held.length + 1, held.length, by_frequency)[:-1]
+
+
+@handler("embedding_dense_backward.default")
+def _in_the_tables_layout(op: Any, grad: Tensor, ids: Any, rows: int, *options: Any) -> Any:
+    """The op is not given the table, so its layout is read off the leaf that this backward node feeds."""
+    node = _torch.backward_node()
+    while node is not None and node.next_functions:
+        node = node.next_functions[0][0]
+        table, sharded = getattr(node, "variable", None), grad if isinstance(grad, ShardedTensor) else ids
+        if isinstance(table, ShardedTensor) and (table.shape, table.mesh) == (
+            (rows, grad.shape[-1]),
+            sharded.mesh,
+        ):
+            want = table.sharding.reduced().with_dtype(grad.dtype)
+            return execute(op, (grad, ids, rows, *options), {}, (want,), handle=False)
+    return NotImplemented

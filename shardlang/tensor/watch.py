@@ -1,0 +1,96 @@
+"""Observers of sharded programs: `record`, `strict`, the tracer and `jit` are all built on these hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from shardlang import _torch
+
+if TYPE_CHECKING:
+    from shardlang.plans.steps import Plan
+    from shardlang.rules.strategy import Strategy
+    from shardlang.tensor.held import Held
+    from shardlang.tensor.task import Task
+
+Proceed: TypeAlias = Callable[[Any, tuple, dict], Any]
+
+
+class Observer:
+    """Override what you need. Ops that are made of other ops make `call` nest."""
+
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: Proceed) -> Any:
+        """Wraps an op on sharded tensors."""
+        return proceed(op, args, kwargs)
+
+    def chose(self, strategy: Strategy) -> None:
+        """The current op runs by `strategy`."""
+
+    def fell_back(self, op: Any) -> None:
+        """`op` has no rule, and is about to gather its operands."""
+
+    def moving(self, plan: Plan, explicit: bool) -> None:
+        """A plan is about to run. It is `explicit` if the user asked for it."""
+
+    def moved(self, plan: Plan, source: Held, result: Held, into: bool, borrow: bool) -> None:
+        """A plan made `result`, or wrote `into` it."""
+
+    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
+        """Each rank ran `task` on its shards."""
+
+    def became_plain(self, held: Held, tensor: Any) -> None:
+        """In a run without data, `tensor` stands for the first of `held`'s shards."""
+
+    def replayed(self, nodes: Sequence[Any]) -> None:
+        """A jitted program is about to run. `nodes` are what `record` saw when it was planned."""
+
+    def drew(self, key: int) -> None:
+        """A random op took a key from the generator."""
+
+
+_NAME = "shardlang.observers"
+_lock = threading.Lock()
+_everywhere: list[Observer] = []
+count = 0  # open `watching` blocks on all threads: at 0, dispatch need not look for observers
+
+
+def observers() -> tuple[Observer, ...]:
+    """Those of this thread, outermost first. Autograd's worker threads inherit them."""
+    if not count:
+        return ()
+    own = _torch.thread_value(_NAME)
+    return tuple(_everywhere) if own is None else own
+
+
+@contextlib.contextmanager
+def watching(*added: Observer, alone: bool = False) -> Iterator[None]:
+    """Add observers for the block. With `alone`, hide those that are there."""
+    before = _torch.thread_value(_NAME)
+    _torch.set_thread_value(_NAME, added if alone else (*observers(), *added))
+    _count(1)
+    try:
+        yield
+    finally:
+        _count(-1)
+        _torch.set_thread_value(_NAME, before)
+
+
+def watch_forever(observer: Observer) -> None:
+    _everywhere.append(observer)
+    _count(1)
+
+
+def through(proceed: Proceed, op: Any, args: tuple, kwargs: dict) -> Any:
+    """`proceed(op, args, kwargs)`, inside every observer's `call`."""
+    for observer in observers():
+        proceed = functools.partial(observer.call, proceed=proceed)
+    return proceed(op, args, kwargs)
+
+
+def _count(change: int) -> None:
+    global count
+    with _lock:
+        count += change
