@@ -61,11 +61,13 @@ class Site:
         """How many of its values this rank holds."""
         return self.holding(index).length
 
+    def offset(self, index: str) -> int:
+        """The first of its values that this rank holds, under a `contiguous` rule."""
+        windows = self.holding(index).windows
+        return windows[0].start if windows else 0
+
     def holding(self, index: str) -> Holding:
-        mesh, cut = (
-            self.placement.inputs[0].mesh,
-            self.placement.cuts.get(index, cutting.whole(self.size(index))),
-        )
+        mesh, cut = self.placement.inputs[0].mesh, self.placement.cuts.get(index, cutting.whole(self.size(index)))
         return cutting.holding(cut, mesh.shape, mesh.coords(self.position))
 
     @functools.cached_property

@@ -79,6 +79,8 @@ class Rule:
     """A function like `via`, to run when no strategy is free. It may decline, with `NotImplemented`."""
     unprompted: frozenset[str] | None = attrs.field(default=None, converter=attrs.converters.optional(index_set))
     """If given, the only indices that may be split though no operand has them split."""
+    anchor: int | None = None
+    """An operand that never moves, so that the others come to it."""
     contiguous: bool = False
     """Whether each rank's part of an index must be one interval, so that an offset describes it."""
 

@@ -64,9 +64,10 @@ def ranked(
     hints = hints_from(binding, binding.inputs + binding.outputs, [*given, *wants])
     used = {axis for layout in (*given, *wants) if layout for axis in layout.split_axes}
     found: dict[tuple, tuple[tuple, Strategy]] = {}
+    anchor = binding.rule.anchor
     for placement in placements(binding, call, hints, near):
         inputs, outputs = placement.inputs, placement.outputs
-        if in_place and inputs[0] != outputs[0]:
+        if (in_place and inputs[0] != outputs[0]) or (anchor is not None and inputs[anchor] != given[anchor]):
             continue
         plans = tuple(_input_plan(old, new, used) for old, new in zip(given, inputs, strict=True))
         after = [plan(inputs[0], given[0])] if in_place else []

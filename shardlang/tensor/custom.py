@@ -73,6 +73,9 @@ class ShardedOp:
         self._undo = overriding.override(overrides, self) if overrides is not None else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = tuple(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        if torch.overrides.has_torch_function(tensors):  # to a function mode, it is one op
+            return torch.overrides.handle_torch_function(self, tensors, *args, **kwargs)
         return self.run(args, kwargs, differentiate=True)
 
     def run(self, args: tuple, kwargs: dict[str, Any], differentiate: bool) -> Any:

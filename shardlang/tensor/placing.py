@@ -14,7 +14,7 @@ from shardlang.core.spec import Spec
 from shardlang.plans.planner import plan
 from shardlang.rules.call import dense_stride
 from shardlang.runtime.transport import DRY
-from shardlang.tensor import checks, watch
+from shardlang.tensor import checks, padding, watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.held import Form, Held, form_of
 from shardlang.tensor.mirrors import current, mirror
@@ -65,16 +65,13 @@ def resolved(device: torch.device) -> torch.device:
 
 def relay(tensor: torch.Tensor, form: Form, source: int | None = None) -> ShardedTensor:
     """`tensor` in `form`, unchecked."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _Relay.apply(tensor, form, source)
-    return reshard(tensor, form, source)
+    move_it = _Relay.apply if tensor.requires_grad and torch.is_grad_enabled() else reshard
+    return padding.carry(tensor, move_it(padding.bare(tensor).resolve_conj().resolve_neg(), form, source))
 
 
 def full(tensor: ShardedTensor) -> torch.Tensor:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _Full.apply(tensor)
-    return gather(tensor)
+    gather_it = _Full.apply if tensor.requires_grad and torch.is_grad_enabled() else gather
+    return padding.carry(tensor, gather_it(tensor))
 
 
 @primitive

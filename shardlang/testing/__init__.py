@@ -6,5 +6,7 @@ except ImportError as error:
     raise ImportError('shardlang.testing needs Hypothesis: pip install "shardlang[testing]"') from error
 
 from shardlang.testing.generators import layouts, meshes, shapes, specs
+from shardlang.testing.modules import check_module
+from shardlang.testing.ops import check_op
 
-__all__ = ["layouts", "meshes", "shapes", "specs"]
+__all__ = ["check_module", "check_op", "layouts", "meshes", "shapes", "specs"]

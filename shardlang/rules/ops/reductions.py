@@ -33,6 +33,11 @@ def _sum(call: Call) -> Rule:
     return reducing(call, flows=_flows(call))
 
 
+@rule_for("nansum count_nonzero")
+def _total(call: Call) -> Rule:
+    return reducing(call)
+
+
 @rule_for("mean")
 def _mean(call: Call) -> Rule:
     return reducing(call, flows=_flows(call), kernel="mean")
@@ -57,3 +62,23 @@ def _logical(call: Call) -> Rule:
 @rule_for("linalg_vector_norm")
 def _norm(call: Call) -> Rule:
     return reducing(call, via="vector_norm")
+
+
+@rule_for("argmax argmin max.dim min.dim")
+def _arg(call: Call) -> Rule:
+    return reducing(call, via=call.op.overloadpacket.__name__)
+
+
+@rule_for("var.correction std.correction var_mean.correction std_mean.correction aminmax logsumexp.default")
+def _statistic(call: Call) -> Rule:
+    return reducing(call, via=call.op.overloadpacket.__name__)
+
+
+@rule_for("prod.default prod.dim_int")
+def _product(call: Call) -> Rule:
+    return reducing(call, via="prod")
+
+
+@rule_for("kthvalue.default median.dim nanmedian.dim mode.default")
+def _order_statistic(call: Call) -> Rule:
+    return reducing(call, whole=f"d{call.dim()}")

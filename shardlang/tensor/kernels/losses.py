@@ -1,7 +1,8 @@
-"""The negative log-likelihood over split rows and split classes."""
+"""Losses over split rows and split classes."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -50,3 +51,12 @@ def _nll_mean(scores: Tensor, labels: Tensor, weight: Any, reduction: int, ignor
     op = aten.nll_loss2d_forward if scores.ndim == 4 else aten.nll_loss_forward
     loss, total = torch.stack(op(scores, labels, weight, SUM, ignore)).mul(1).unbind()
     return loss / total, total
+
+
+@kernel("loss_mean")
+def _loss_mean(site: Site, *args: Any, **kwargs: Any) -> Any:
+    """This rank's term of a mean, or of its gradient: its own mean, times its share of all the terms."""
+    result = site.call.op(*args, **kwargs)
+    share = math.prod(site.length(index) / site.size(index) for index in site.placement.split)
+    (result if isinstance(result, Tensor) else result[0]).mul_(share)
+    return result

@@ -1,13 +1,15 @@
-"""Means and norms over split dimensions."""
+"""Means, norms, variances and products over split dimensions."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from typing import Any
 
 import torch
 
+from shardlang.core.cuts import axes_of
 from shardlang.rules.call import Call, fake_run
 from shardlang.rules.ops.reductions import reduced_dims
 from shardlang.rules.placement import Site
@@ -78,3 +80,81 @@ def _norms(op: Any, tensors: list[torch.Tensor], ord: float = 2, dtype: Any = No
         terms = torch.stack([wrap(to_layout(power._held, layout, borrow=True)) for power in powers.values()])
         norms.update(zip(powers, _root(terms, ord).to(kind.to_real()).unbind(), strict=True))
     return [norms[i] if i in norms else torch.linalg.vector_norm(t, ord, dtype=dtype) for i, t in enumerate(tensors)]
+
+
+def _moments(
+    root: bool, with_mean: bool, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    dims, x = reduced_dims(x.ndim, dim), x.to(wide(x.dtype))
+    mean = x.mean(dims, True) + 0
+    count = math.prod(x.shape[d] for d in dims) - (1 if correction is None else correction)
+    variance = (x - mean).abs().square().sum(dims, keepdim) / max(count, 0)
+    spread = variance.sqrt() if root else variance
+    return (spread, mean.view(spread.shape)) if with_mean else spread
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    expansion(_name)(functools.partial(_moments, "std" in _name, "mean" in _name))
+
+
+@expansion("aminmax")
+def _aminmax(x: torch.Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
+    dims = reduced_dims(x.ndim, dim)
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+@expansion("logsumexp")
+def _logsumexp(x: torch.Tensor, dim: list[int], keepdim: bool = False) -> torch.Tensor:
+    x = x.to(wide(x.dtype))
+    top = (x.real if x.is_complex() else x).amax(dim, True)
+    top = top.masked_fill(top.isinf(), 0)
+    total = (x - top).exp_().sum(dim, keepdim)
+    return total.log() + top.view(total.shape)
+
+
+def _local_products(site: Site | None, x: torch.Tensor, dims: list[int], dtype: torch.dtype, places: int) -> Any:
+    for dim in dims:
+        x = x.prod(dim, True, dtype=dtype)
+    terms = x.new_zeros(*x.shape, places)
+    if site is not None:
+        mesh = site.placement.inputs[0].mesh
+        group = mesh.group(site.position, site.placement.outputs[0].pending)
+        terms[..., group.index(site.position)] = x
+    return terms
+
+
+def _products_rule(call: Call) -> Rule:
+    dims = names(call.operands[0].ndim)
+    return Rule(spell([dims], [[*("_" if d in call.args[1] else n for d, n in enumerate(dims)), "_"]]), anchor=0)
+
+
+# Each rank's product, in a place of its own along a new last dimension: their sum holds all of them.
+_products = Primitive(
+    "partial_products",
+    local=_local_products,
+    rule=_products_rule,
+    infer=lambda c: fake_run(_local_products, (None, *c.args), {}),
+)
+
+
+@expansion("prod")
+def _prod(x: ShardedTensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
+    dims, mesh, cuts = reduced_dims(x.ndim, dim), x.mesh, x.sharding.cuts
+    axes = tuple(sorted(axis for d in dims for axis in axes_of(cuts[d])))
+    x, dtype = (
+        (x.to(dtype), dtype) if dtype else (x, x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+    )
+    terms = _products(x, dims, dtype, mesh.count(axes))
+    # A rank that holds nothing leaves its place at 0, so only the others' places count.
+    used = [i for i, p in enumerate(mesh.group(0, axes)) if all(x.sharding.local_shape(p)[d] for d in dims)]
+    whole = terms + 0 if dtype != torch.bool else terms | False
+    product = functools.reduce(torch.mul, (whole.select(-1, i) for i in used))
+    return product if keepdim else product.squeeze(dims)
+
+
+@handler("_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(op: Any, tensors: list[torch.Tensor], found: torch.Tensor, inverse: torch.Tensor) -> None:
+    """`GradScaler`'s check, for one collective: every rank must skip the step if any saw an overflow."""
+    largest = _norms(op, [t for t in tensors if t.numel()], math.inf, torch.float64)
+    found.copy_(torch.stack(largest).isfinite().all().logical_not().logical_or(found))
+    torch._foreach_mul_(tensors, inverse.view(()))

@@ -1,0 +1,191 @@
+"""Runs PyTorch's operator database on sharded tensors, against plain ones: values and gradients.
+
+python tests/opinfo.py            every operator; rewrites docs/operators.md
+python tests/opinfo.py sort mm    only these, with the cause of each failure
+"""
+
+import collections
+import concurrent.futures
+import itertools
+import multiprocessing
+import random
+import sys
+import textwrap
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+import shardlang as sl
+
+MESH = sl.Mesh((2, 3), simulate=True)
+SAMPLES = 12
+OUTCOMES = ["by rules", "by gathering", "refused", "raised", "wrong"]  # from best to worst
+# Their values are not one device's: they are uninitialised or random, or follow a storage that shards lack.
+UNDEFINED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_strided", "empty_permuted"}
+
+
+def name_of(op):
+    return op.name + (f".{op.variant_test_name}" if op.variant_test_name else "")
+
+
+def random_spec(tensor, chance):
+    """Each mesh axis splits a dimension, holds a pending sum, or does nothing."""
+    places = [None, *range(tensor.ndim), *range(tensor.ndim)] + ["P"] * tensor.is_floating_point()
+    homes = {axis: chance.choice(places) for axis in chance.sample(range(MESH.ndim), MESH.ndim)}
+    axes = {place: "".join(str(a) for a in homes if homes[a] == place) for place in places}
+    dims = "".join(f"S{axes[d]}" if axes[d] else "R" for d in range(tensor.ndim))
+    return dims + (f"+P{axes['P']}" if axes.get("P") else "")
+
+
+def is_dense(value):
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def whole(value):
+    return value.full() if isinstance(value, sl.ShardedTensor) else value
+
+
+def run(op, sample, place):
+    """The outputs, the inputs afterwards, and the gradients."""
+    made = {}
+
+    def leaf(value):
+        if is_dense(value) and id(value) not in made:
+            made[id(value)] = place(value.detach().clone()).requires_grad_(value.requires_grad)
+        return made.get(id(value), value)
+
+    first, args, kwargs = tree_map(leaf, (sample.input, sample.args, sample.kwargs))
+    torch.manual_seed(0)
+    outputs = op.op(first, *args, **kwargs)
+    live = [t for t in tree_leaves(sample.output_process_fn_grad(outputs)) if is_dense(t) and t.requires_grad]
+    inputs = [t for t in made.values() if t.requires_grad]
+    grads = []
+    if live and inputs:
+        generator = torch.Generator().manual_seed(1)
+        weights = [place(torch.randn(t.shape, dtype=t.dtype, generator=generator)) for t in live]
+        grads = torch.autograd.grad(live, inputs, weights, allow_unused=True)
+    with torch.no_grad():
+        return [whole(value) for value in tree_leaves((outputs, list(made.values()), grads))]
+
+
+class Draws(torch.utils._python_dispatch.TorchDispatchMode):
+    """Notes whether a run drew random numbers."""
+
+    drew = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        state = torch.get_rng_state()
+        result = op(*args, **kwargs or {})
+        self.drew |= torch.Tag.nondeterministic_seeded in op.tags and not torch.equal(state, torch.get_rng_state())
+        return result
+
+
+def compare(found, expected, by_value):
+    assert len(found) == len(expected)
+    for got, wanted in zip(found, expected, strict=True):
+        if isinstance(wanted, torch.Tensor) and not by_value:
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        elif isinstance(wanted, torch.Tensor | float | complex):
+            torch.testing.assert_close(got, wanted, equal_nan=True, rtol=1e-5, atol=1e-6)
+        else:
+            assert got == wanted
+
+
+def check(op, count=SAMPLES, seed=0):
+    """The worst outcome over `count` samples and its cause; None if no sample has a dense tensor on the CPU."""
+    kinds = (torch.float64, torch.float32, torch.complex128, torch.complex64, torch.int64, torch.bool)
+    dtype = next((d for d in kinds if d in op.supported_dtypes("cpu")), None)
+    if dtype is None:
+        return None
+    chance, results = random.Random(f"{name_of(op)} {seed}"), []
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 400))
+    samples = [s for s in samples if any(map(is_dense, tree_leaves((s.input, s.args, s.kwargs))))]
+    for sample in chance.sample(samples, min(count, len(samples))):
+        specs = []
+
+        def place(tensor, specs=specs):
+            specs.append((tuple(tensor.shape), random_spec(tensor, chance)))
+            return sl.shard(tensor, specs[-1][1], MESH)
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                expected = run(op, sample, lambda tensor: tensor)
+            except Exception:  # one device cannot do it either
+                continue
+            with Draws() as draws:
+                run(op, sample, lambda tensor: tensor)
+            outcome, cause = attempt(op, sample, place, expected, not draws.drew and op.name not in UNDEFINED)
+        results.append((outcome, cause and f"{cause}\n{specs} {str(sample.args)[:200]} {str(sample.kwargs)[:200]}"))
+    return max(results, key=lambda result: OUTCOMES.index(result[0]), default=None)
+
+
+def attempt(op, sample, place, expected, by_value):
+    try:
+        with sl.record() as graph:
+            found = run(op, sample, place)
+    except sl.ShardingError as error:
+        return "refused", str(error)
+    except Exception:
+        return "raised", traceback.format_exc(-5)
+    try:
+        compare(found, expected, by_value)
+    except (AssertionError, TypeError, AttributeError) as error:
+        return "wrong", str(error)
+    gathered = sorted({node.op for node in graph.nodes if node.fallback})
+    return "by gathering" if gathered else "by rules", " ".join(gathered)
+
+
+def check_at(index):
+    torch.set_num_threads(1)
+    return name_of(op_db[index]), check(op_db[index])
+
+
+def page(results):
+    names = collections.defaultdict(list)
+    for name, (outcome, _) in sorted(results.items()):
+        names[outcome].append(f"`{name}`")
+    meanings = [
+        "Right, with no gather fallback",
+        "Right, with the gather fallback in some sample",
+        "Refused with a `ShardingError`",
+        "Raised another error",
+        "Silently wrong",
+    ]
+    intro = (
+        f"`python tests/opinfo.py` writes this page. It runs the {len(results)} operators of PyTorch "
+        f"{torch.__version__}'s `op_db` that take a dense tensor on the CPU, on a simulated 2x3 mesh. Each runs up to "
+        f"{SAMPLES} samples, mostly in float64, with a random spec for each tensor, and its values and gradients are "
+        "compared with plain PyTorch's. An operator counts by its worst sample. Where values are random or "
+        "uninitialised, only shapes and dtypes are compared. A rule may still move data: `sort` needs the sorted "
+        "dimension whole. An operator that gathers gives a `FallbackWarning` naming your line."
+    )
+    lines = ["# Operators", "", textwrap.fill(intro, 110), "", "| Outcome | Operators | Share |", "|---|---|---|"]
+    rows = list(zip(meanings, (names[outcome] for outcome in OUTCOMES), strict=True))
+    lines += [f"| {meaning} | {len(found)} | {len(found) / len(results):.1%} |" for meaning, found in rows]
+    for meaning, found in rows[::-1]:
+        lines += ["", f"## {meaning}", "", textwrap.fill(", ".join(found), 110)] if found else []
+    return "\n".join(lines) + "\n"
+
+
+def main(wanted):
+    chosen = [i for i, op in enumerate(op_db) if not wanted or {op.name, name_of(op)} & set(wanted)]
+    results = {}
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for name, result in pool.map(check_at, chosen):
+            if result:
+                results[name] = result
+                print(
+                    f"{name}: {result[0]}", textwrap.indent(result[1], "    "), sep="\n" * bool(result[1]), flush=True
+                )
+    if not wanted:
+        (Path(__file__).parent.parent / "docs" / "operators.md").write_text(page(results), "utf-8")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
