@@ -18,13 +18,16 @@ from shardlang.rules.broadcast import recover_broadcast
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch
+from shardlang.tensor.boxes import Shard, from_shards
 from shardlang.tensor.custom import ShardedOp, register_rule, sharded_op
 from shardlang.tensor.factories import abstract, empty, full, ones, rand, randn, zeros
 from shardlang.tensor.grads import defer_gradients
 from shardlang.tensor.modules import shard_module
+from shardlang.tensor.padding import as_padded, is_padded, pad, unpad
 from shardlang.tensor.pieces import from_local
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.state import register_state_dict_hooks
 
 __all__ = [
     "FallbackWarning",
@@ -35,19 +38,24 @@ __all__ = [
     "Node",
     "Plan",
     "RankError",
+    "Shard",
     "ShardedOp",
     "ShardedTensor",
     "ShardingError",
     "Spec",
     "Strategy",
     "abstract",
+    "as_padded",
     "defer_gradients",
     "device",
     "empty",
     "from_local",
+    "from_shards",
     "full",
+    "is_padded",
     "launch",
     "ones",
+    "pad",
     "plan_reshard",
     "propagate",
     "rand",
@@ -56,19 +64,18 @@ __all__ = [
     "record",
     "recover_broadcast",
     "register_rule",
+    "register_state_dict_hooks",
     "shard",
     "shard_module",
     "sharded_op",
     "strategies",
     "strict",
+    "unpad",
     "zeros",
 ]
 __all__ += constants.__all__
 
 _LAZY = {
-    "pad unpad is_padded as_padded": "tensor.padding",
-    "from_shards Shard": "tensor.boxes",
-    "register_state_dict_hooks": "tensor.state",
     "jit": "graph.jitting",
     "auto_shard Solution Hardware price measure_links": "graph.auto",
     "save load": "interop.checkpoint",

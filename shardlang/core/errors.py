@@ -41,7 +41,10 @@ def user_line() -> str:
     frame = sys._getframe(1)
     while frame.f_back and _is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    path = frame.f_code.co_filename
+    if path == "<dynamic-code>":  # a function of the main script, which `launch` sent by value
+        path = frame.f_globals.get("__file__", path)
+    return f"{path}:{frame.f_lineno}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -72,6 +72,7 @@ def bind(rule: Rule, call: Call, strict: bool = False) -> Binding:
     results = terms[len(inputs) :]
     # With nothing along an index, no rank could stand for the results that lack it.
     whole.update(i for i, size in sizes.items() if not size and not all(i in _indices(r) for r in results))
+    whole.update(index for index, size in sizes.items() if not size and _base(index) in rule.across)
     free = dict.fromkeys(index for term in terms for dim in term for index in dim if index not in whole)
     across = [index for index in free if _base(index) in rule.across]
     return Binding(attrs.evolve(rule, across=across), tuple(terms[: len(inputs)]), tuple(results), sizes, tuple(free))

@@ -39,18 +39,23 @@ def _regular(call: Call) -> bool:
     return len({operand.ndim for operand in call.operands}) == 1 and call.operands[0].ndim > 0
 
 
+def _single(call: Call) -> Rule:
+    """With a scalar among its operands, a gather or a scatter concerns one element."""
+    return Rule(spell(["*"] * len(call.operands), ["*"]))
+
+
 @rule_for("gather.default")
-def _gather(call: Call) -> Rule | None:
+def _gather(call: Call) -> Rule:
     if not _regular(call):
-        return None
+        return _single(call)
     source, index = _beside(call, "n")
     return Rule(spell([source, index], [index]), kernel="read_at")
 
 
 @rule_for("scatter scatter_add scatter_reduce")
-def _scatter(call: Call) -> Rule | None:
+def _scatter(call: Call) -> Rule:
     if not _regular(call):
-        return None
+        return _single(call)
     adds = "_add" in call.op.__name__ and call["index"].shape == call["src"].shape
     target, index = _beside(call, "n" if adds else "_")
     return _written(call, target, [index] * (len(call.operands) - 1), [], adds)

@@ -17,7 +17,7 @@ rule_for(
     """
     fill zero masked_fill where.self floor_divide complex polar _prelu_kernel _prelu_kernel_backward
     elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward softplus_backward
+    hardtanh_backward leaky_relu_backward mish_backward softplus_backward
     softshrink_backward _conj_physical __lshift__ __rshift__ rsub _add_relu
     """,
     value_blind=True,
@@ -31,6 +31,13 @@ def _add(call: Call) -> Rule:
     """Two pending sums add up to one. Broadcasting one would only make more to reduce."""
     alike = [(o.shape, o.dtype) == (call.results[0].shape, call.results[0].dtype) for o in call.operands]
     return pointwise(call, ("sum",) if alike == [True, True] else ())
+
+
+@rule_for("log_sigmoid_forward log_sigmoid_backward")
+def _log_sigmoid(call: Call) -> Rule:
+    """Its scratch buffer has the input's shape on the CPU, and is empty on CUDA."""
+    sides = (call.operands, call.results)
+    return Rule(spell(*(["..." if t.shape == call["self"].shape else "*" for t in side] for side in sides)))
 
 
 @rule_for("_to_copy")
