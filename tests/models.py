@@ -21,7 +21,11 @@ MODELS = {
     "llama": ("llama", "CausalLM", _DECODER),
     "smollm": ("llama", "CausalLM", _DECODER | _SMOLLM),
     "bert": ("bert", "MaskedLM", _TEXT | _ENCODER | {"max_position_embeddings": 64}),
-    "t5": ("t5", "Seq2SeqLM", _TEXT | _LAYERS | {"d_kv": 4, "d_ff": 20, "decoder_start_token_id": 0}),
+    "t5": (
+        "t5",
+        "Seq2SeqLM",
+        _TEXT | _LAYERS | {"d_kv": 4, "d_ff": 20, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    ),
     "vit": ("vit", "ImageClassification", _ENCODER | {"image_size": 12, "patch_size": 4, "num_labels": CLASSES}),
     "resnet": (
         "resnet",

@@ -125,7 +125,7 @@ class Call:
         try:
             returned = fake_run(self.op, self.args, self.kwargs)
         except _torch.NEEDS_DATA:
-            return NotImplemented
+            return NotImplemented if _torch.schema(self.op).returns else None
         mask = self.get("output_mask")
         if mask and len(mask) == len(returned):  # backends differ on the gradients that nobody asked for
             return tuple(result if wanted else None for result, wanted in zip(returned, mask, strict=True))

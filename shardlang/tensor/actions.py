@@ -13,7 +13,7 @@ from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import leaves
 from shardlang.runtime.interpreter import Flight, Move
-from shardlang.runtime.transport import DRY
+from shardlang.runtime.transport import DRY, Shards
 from shardlang.tensor import watch
 from shardlang.tensor.held import Form, Held, in_order
 from shardlang.tensor.task import Task
@@ -30,7 +30,7 @@ def move(
 ) -> Held:
     """Run `plan` on `held`. The result has `form`, or is written `into` another tensor's shards.
 
-    A result to `borrow` is only for an op to read: it may alias `held`, and may have any strides.
+    A result to `borrow` is only for an op to read: it may alias `held`, and may be contiguous instead.
     """
     return start([(held, plan, into or form or held.form.with_layout(plan.dst))], borrow, explicit)()[0]
 
@@ -58,13 +58,19 @@ def start(
     def wait() -> list[Held]:
         for result, job, shards in zip(results, moves, flight.wait(), strict=True) if flight else ():
             if job.into is None:
-                result.shards = shards if borrow else list(map(in_order, shards, result.form.local_strides))
+                result.shards = fitted(shards, result.form, borrow)
         for observer in observers:
             for (held, plan, target), result in zip(jobs, results, strict=True):
                 observer.moved(plan, held, result, result is target, borrow)
         return results
 
     return wait
+
+
+def fitted(shards: Shards, form: Form, borrow: bool) -> Shards:
+    """What a plan made, with no gaps: some kernels read their saved statistics without looking at strides."""
+    pairs = zip(shards, form.local_strides, strict=True)
+    return [shard if borrow and shard.is_contiguous() else in_order(shard, stride) for shard, stride in pairs]
 
 
 def compute(task: Task, operands: Sequence[Held], scalars: Sequence[Any] = ()) -> list[Held]:

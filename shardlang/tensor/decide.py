@@ -74,7 +74,7 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...],
     if rule.via and strategy.placement.split & strategy.placement.binding.rule.across:
         return Expand(call, strategy, plain, EXPANSIONS[rule.via])
     run = Run(call, strategy, plain, blind, learn=call.returned is NotImplemented)
-    if not (rule.instead and any(plan.moves for plan in strategy.plans)):
+    if run.written or not (rule.instead and any(plan.communicates for plan in strategy.plans)):
         return run
     instead = EXPANSIONS[rule.instead]
 

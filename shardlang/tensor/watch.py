@@ -22,6 +22,8 @@ Proceed: TypeAlias = Callable[[Any, tuple, dict], Any]
 class Observer:
     """Override what you need. Ops that are made of other ops make `call` nest."""
 
+    backward = False  # true while it replays a traced backward pass
+
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: Proceed) -> Any:
         """Wraps an op on sharded tensors."""
         return proceed(op, args, kwargs)
@@ -94,3 +96,8 @@ def _count(change: int) -> None:
     global count
     with _lock:
         count += change
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running, or a traced one is being planned."""
+    return _torch.backward_node() is not None or any(observer.backward for observer in observers())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import attrs
 import torch
 
 from shardlang.rules.call import Call
@@ -30,7 +31,9 @@ rule("clone", "... -> ...", flows=ANY_REDUCTION)
 def _add(call: Call) -> Rule:
     """Two pending sums add up to one. Broadcasting one would only make more to reduce."""
     alike = [(o.shape, o.dtype) == (call.results[0].shape, call.results[0].dtype) for o in call.operands]
-    return pointwise(call, ("sum",) if alike == [True, True] else ())
+    if alike != [True, True]:
+        return pointwise(call)
+    return attrs.evolve(pointwise(call, ("sum",)), instead="add_gradients")
 
 
 @rule_for("log_sigmoid_forward log_sigmoid_backward")

@@ -1,0 +1,75 @@
+"""Comparing with plain PyTorch, and running many tests in one launch of real ranks."""
+
+import functools
+import os
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import shardlang as sl
+
+ROOT = Path(__file__).parent.parent
+counts_socket_bytes = pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs /proc/self/io")
+
+
+def whole(tree):
+    return tree_map_only(sl.ShardedTensor, lambda x: x.detach().full(), tree)
+
+
+def same(found, expected, **tolerance):
+    torch.testing.assert_close(whole(found), whole(expected), equal_nan=True, check_device=False, **tolerance)
+
+
+def exact(found, expected):
+    same(found, expected, rtol=0, atol=0)
+
+
+def numbered(shape, dtype=torch.float32):
+    """A tensor whose elements differ, as far as the dtype allows."""
+    return (torch.arange(torch.Size(shape).numel()) % 251 + 1).view(shape).to(dtype)
+
+
+def gradients(module):
+    return {name: p.grad for name, p in module.named_parameters()}
+
+
+def written():
+    """The bytes that this process has written, to sockets among the rest."""
+    return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+
+class Ranks:
+    """A decorator. All the tests that it marks run in one launch, each on every rank."""
+
+    def __init__(self, count, **environment):
+        self.count, self.environment, self.cases = count, environment, {}
+
+    def __call__(self, case):
+        self.cases[case.__name__] = case
+
+        def test():
+            failures = [f"rank {rank}: {r[case.__name__]}" for rank, r in enumerate(self.results) if r[case.__name__]]
+            assert not failures, failures[0]
+
+        return test
+
+    @functools.cached_property
+    def results(self):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"SHARDLANG_TIMEOUT": "60", **self.environment}.items():
+                patch.setenv(name, value)
+            return sl.launch(_run_cases, self.count, self.cases, timeout=500)
+
+
+def _run_cases(cases):
+    failures = dict.fromkeys(cases)
+    for name, case in cases.items():
+        torch.manual_seed(0)
+        try:
+            case()
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    return failures
