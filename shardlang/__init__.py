@@ -9,6 +9,7 @@ from shardlang.core.errors import FallbackWarning, RankError, ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec
+from shardlang.graph.jit.jitted import jit
 from shardlang.graph.queries import propagate, strategies
 from shardlang.graph.recording import Graph, Node, record
 from shardlang.graph.strictness import strict
@@ -53,6 +54,7 @@ __all__ = [
     "from_shards",
     "full",
     "is_padded",
+    "jit",
     "launch",
     "ones",
     "pad",
@@ -76,7 +78,6 @@ __all__ = [
 __all__ += constants.__all__
 
 _LAZY = {
-    "jit": "graph.jitting",
     "auto_shard Solution Hardware price measure_links": "graph.auto",
     "save load": "interop.checkpoint",
     "to_dtensor from_dtensor to_device_mesh from_device_mesh": "interop.dtensor",

@@ -39,6 +39,8 @@ NEEDS_DATA = (
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+without_autocast: Any = torch._C._DisableAutocast
+below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 without_modes: Any = _disable_current_modes
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -204,3 +206,20 @@ def node_number(node: Any) -> int:
 def keeps_graph() -> bool:
     """Whether the running backward pass was asked to retain the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@contextlib.contextmanager
+def without_cast_cache() -> Iterator[None]:
+    """Keep autocast from reusing a weight's cast, and from keeping one."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def tree_open(value: Any) -> tuple[list[Any], Any] | None:
+    """The children of a pytree node, and what `tree_unflatten` needs to rebuild it; None for a leaf."""
+    children, spec = tree_flatten(value, is_leaf=lambda child: child is not value)
+    return None if spec.is_leaf() else (children, spec)

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 
 import torch
 
@@ -36,9 +37,13 @@ def pointing(problem: str, text: str, at: int, label: str, advice: str) -> Shard
     return ShardingError(f"{problem}\n    {shown}\n    {' ' * (at - start)}^ {label}\n  {advice}")
 
 
-def user_line() -> str:
-    """`file:line` of the innermost caller outside shardlang, PyTorch and the standard library."""
+def user_line(error: BaseException | None = None) -> str:
+    """`file:line` of the innermost caller outside shardlang, PyTorch and the standard library; or of `error`'s."""
     frame = sys._getframe(1)
+    raised = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)] if error else ()
+    for path, line in reversed(raised):
+        if not _is_library(path):
+            return f"{path}:{line}"
     while frame.f_back and _is_library(frame.f_code.co_filename):
         frame = frame.f_back
     path = frame.f_code.co_filename

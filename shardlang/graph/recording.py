@@ -162,12 +162,13 @@ class Recorder(watch.Observer):
                 node.inputs, node.strategy = (plan.src,), Strategy((plan,), (plan.dst,))
 
     def replayed(self, nodes: Sequence[Node]) -> None:
-        copies: dict[Node, Node] = {}
-        for node in nodes:
-            copy = copies[node] = self._add(attrs.evolve(node, prev=[], post=[], plans=list(node.plans)))
-            for earlier in node.prev:
-                if earlier in copies:
-                    _link(copies[earlier], copy)
+        for copy in relinked({node: attrs.evolve(node, plans=list(node.plans)) for node in nodes}):
+            self._add(copy)
+
+    @property
+    def latest(self) -> Node | None:
+        """The op that is running, or else the last one."""
+        return self._open or next(reversed(self.graph.nodes), None)
 
     def _node(self, op: str, scope: Scope) -> Node:
         return Node(-1, op, *scope)
@@ -208,6 +209,16 @@ class Recorder(watch.Observer):
             if plan.src == layout:
                 return self._local.pop(i)
         return plan_between(layout, layout)
+
+
+def relinked(copies: dict[Node, Node]) -> list[Node]:
+    """The copies of some nodes, numbered, and linked as their originals are."""
+    for i, (node, copy) in enumerate(copies.items()):
+        copy.id, copy.prev, copy.post = i, [], []
+        for earlier in node.prev:
+            if earlier in copies:
+                _link(copies[earlier], copy)
+    return list(copies.values())
 
 
 def _link(earlier: Node, later: Node) -> None:

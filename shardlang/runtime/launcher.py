@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import io
 import os
 import pickle
 import signal
@@ -11,6 +13,7 @@ import tempfile
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,7 +52,7 @@ def launch(fn: Callable[..., Any], nprocs: int, *args: Any, timeout: float | Non
     workers: list[subprocess.Popen] = []
     with tempfile.TemporaryDirectory(prefix="shardlang-") as name:
         folder = Path(name)
-        (folder / "call").write_bytes(cloudpickle.dumps((fn, args)))
+        (folder / "call").write_bytes(_pickled((fn, args)))
         try:
             for rank in map(str, range(nprocs)):
                 own = {**environment, "RANK": rank, "LOCAL_RANK": rank}
@@ -60,6 +63,18 @@ def launch(fn: Callable[..., Any], nprocs: int, *args: Any, timeout: float | Non
                 with worker:
                     worker.kill()
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(nprocs)]
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # as torch's configs are
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def _pickled(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def _supervise(workers: list[subprocess.Popen], folder: Path, timeout: float | None) -> None:
@@ -99,7 +114,7 @@ def work(folder: str) -> None:
     try:
         fn, args = pickle.loads(Path(folder, "call").read_bytes())
         join()
-        outcome, data = "result", cloudpickle.dumps(fn(*args))
+        outcome, data = "result", _pickled(fn(*args))
     except BaseException:
         outcome, data = "error", traceback.format_exc().encode()
     draft.write_bytes(data)

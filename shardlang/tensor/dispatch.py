@@ -25,6 +25,7 @@ from shardlang.tensor.task import Opaque
 MAX_DECISIONS = 8192
 _NUMBERS = (int, float, bool, complex)
 _decisions: dict[tuple, Decision] = {}
+revision = 0  # counts the changes to the rules and the handlers
 
 
 @attrs.frozen(eq=False)
@@ -76,6 +77,8 @@ def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...]
 
 def forget() -> None:
     """Drop all decisions, after a change to the rules or the handlers."""
+    global revision
+    revision += 1
     _decisions.clear()
     _entries.clear()
 

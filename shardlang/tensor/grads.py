@@ -18,7 +18,9 @@ from torch.utils.hooks import unserializable_hook
 
 import shardlang
 from shardlang import _torch
+from shardlang.core.errors import ShardingError
 from shardlang.plans.planner import plan
+from shardlang.tensor import watch
 from shardlang.tensor.actions import move, start
 from shardlang.tensor.held import Form, Held
 from shardlang.tensor.mirrors import current
@@ -75,6 +77,8 @@ def open_account(leaf: ShardedTensor) -> None:
 
 def read(tensor: ShardedTensor) -> torch.Tensor | None:
     account = tensor._account
+    if watch.tracing():
+        raise ShardingError(".grad needs data: a traced function cannot read it")
     if account is None:
         grad = _slot.__get__(tensor)
         if grad is not None and getattr(grad, "sharding", None) != tensor.sharding.reduced():

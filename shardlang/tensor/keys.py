@@ -30,7 +30,7 @@ def draw_key(form: Form, generator: torch.Generator | None = None, steady: bool 
         key = form.transport.draw(form.layout.mesh, key, steady and generator is None)
     drawn = Key(key)
     for observer in watch.observers():
-        observer.drew(drawn)
+        observer.drew(drawn, form, generator, steady)
     return drawn
 
 

@@ -27,7 +27,7 @@ from shardlang.rules.placement import Site, place
 from shardlang.rules.signature import Rule, Signature
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
-from shardlang.tensor import grads
+from shardlang.tensor import grads, watch
 from shardlang.tensor.held import Held, form_of, in_order
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -308,7 +308,9 @@ def _as_placed(tapes: dict[int, Any]) -> list[Tensor]:
 
 
 def _is_dry(tensors: Sequence[Tensor]) -> bool:
-    return any(isinstance(t, ShardedTensor) and (t._held.form.transport is DRY or not t._held.shards) for t in tensors)
+    return watch.tracing() or any(
+        isinstance(t, ShardedTensor) and (t._held.form.transport is DRY or not t._held.shards) for t in tensors
+    )
 
 
 def _without_results(call: Call) -> Call:

@@ -17,7 +17,7 @@ from shardlang.core.spec import Spec, resolve
 from shardlang.rules.call import dense_stride
 from shardlang.runtime.agreement import camps
 from shardlang.runtime.transport import DRY, Transport
-from shardlang.tensor import checks
+from shardlang.tensor import checks, watch
 from shardlang.tensor.held import Form, Held, form_of, in_order
 from shardlang.tensor.mirrors import refreshed
 from shardlang.tensor.placing import relay
@@ -36,6 +36,8 @@ def from_local(
     Without `shape`, the ranks tell each other their shards' shapes. Contiguous shards are not copied.
     """
     transport = checks.transport(mesh)
+    if watch.tracing():
+        raise ShardingError("from_local needs data: call it outside the traced function, or use sharded_op")
     shards: list[Any] = list(local) if isinstance(local, list | tuple) else [local]
     if not all(isinstance(s, torch.Tensor) and not isinstance(s, ShardedTensor) for s in shards):
         raise TypeError("from_local takes a plain tensor, or a list of them on a simulated mesh")

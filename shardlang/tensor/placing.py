@@ -29,7 +29,7 @@ def shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | N
     data is sent, and the others' tensors give only the shape and dtype. A sharded tensor is resharded.
     """
     form = form_for(tensor, spec, mesh, source)
-    if not isinstance(tensor, ShardedTensor) and source is None and not isinstance(tensor, _torch.FakeTensor):
+    if not isinstance(tensor, ShardedTensor) and source is None and not _torch.is_faking():
         checks.same_data({"the tensor": (tensor, form.layout)}, form.transport, once=True)
     return relay(tensor, form, source)
 

@@ -18,6 +18,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.runtime.job import transport_for
+from shardlang.tensor import watch
 from shardlang.tensor.held import Form, Held, form_of, plain_form
 from shardlang.tensor.mirrors import refreshed
 
@@ -92,6 +93,8 @@ class ShardedTensor(torch.Tensor):
     requires_grad = property(_Base.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
 
     def _set_data(self, value: torch.Tensor) -> None:
+        if watch.tracing():
+            raise ShardingError("setting .data needs data: in a traced function, use copy_")
         if not isinstance(value, ShardedTensor):
             spec = self.spec if value.shape == self.shape else "..."
             value = shardlang.tensor.placing.shard(value.detach(), spec, self.mesh)

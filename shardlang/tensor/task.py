@@ -27,7 +27,7 @@ class LocalCall(NamedTuple):
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] = {}
 
-    def source(self, slots: Sequence[str], constants: dict[str, Any]) -> str:
+    def source(self, slots: Sequence[str], constants: dict[str, Any], bare: bool = True) -> str:
         """The call as an expression. What has no literal is added to `constants`."""
 
         def write(value: Any) -> str:
@@ -38,7 +38,7 @@ class LocalCall(NamedTuple):
                 return f"[{items}]" if type(value) is list else f"({items})"
             if value is None or type(value) in (int, bool):
                 return repr(value)
-            constants[f"c{len(constants)}"] = _torch.bare(value)
+            constants[f"c{len(constants)}"] = _torch.bare(value) if bare else value
             return f"c{len(constants) - 1}"
 
         if all(name.isidentifier() and name != "from" for name in self.kwargs):

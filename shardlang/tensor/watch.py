@@ -22,6 +22,7 @@ Proceed: TypeAlias = Callable[[Any, tuple, dict], Any]
 class Observer:
     """Override what you need. Ops that are made of other ops make `call` nest."""
 
+    traces = False  # true if it is making a graph, to be run later
     backward = False  # true while it replays a traced backward pass
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: Proceed) -> Any:
@@ -49,8 +50,8 @@ class Observer:
     def replayed(self, nodes: Sequence[Any]) -> None:
         """A jitted program is about to run. `nodes` are what `record` saw when it was planned."""
 
-    def drew(self, key: int) -> None:
-        """A random op took a key from the generator."""
+    def drew(self, key: int, *how: Any) -> None:
+        """A random op took a key, with `draw_key(*how)`."""
 
 
 _NAME = "shardlang.observers"
@@ -101,3 +102,7 @@ def _count(change: int) -> None:
 def in_backward() -> bool:
     """Whether a backward pass is running, or a traced one is being planned."""
     return _torch.backward_node() is not None or any(observer.backward for observer in observers())
+
+
+def tracing() -> bool:
+    return bool(count) and any(observer.traces for observer in observers())

@@ -1,0 +1,329 @@
+"""From a traced graph to a program: each op runs without data, as eager execution would, and is watched."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import fx
+
+from shardlang import _torch
+from shardlang.core.errors import FallbackWarning
+from shardlang.core.layout import Layout
+from shardlang.graph.jit import simplify
+from shardlang.graph.jit.program import Compute, Draw, Emit, Instruction, Plain, Program, Transfer, Unwrap, Value
+from shardlang.graph.jit.tracing import Like, Trace, blank, like_of, spare_generators, without_data
+from shardlang.graph.recording import Node, Recorder
+from shardlang.graph.scopes import Scope
+from shardlang.plans.planner import plan as plan_between
+from shardlang.plans.steps import Plan
+from shardlang.rules.call import Call, dense_stride, leaves, substitute
+from shardlang.rules.lookup import is_view, written_names
+from shardlang.rules.strategy import Strategy
+from shardlang.tensor import dispatch, placing, watch
+from shardlang.tensor.actions import move
+from shardlang.tensor.decide import describe
+from shardlang.tensor.factories import allocate
+from shardlang.tensor.held import Form, Held
+from shardlang.tensor.keys import Key
+from shardlang.tensor.mirrors import current, relaid
+from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.task import LocalCall, Slot, Task
+
+aten = torch.ops.aten
+
+
+class Choice(NamedTuple):
+    """The layouts for an op's tensor operands and results. None leaves one to propagation."""
+
+    inputs: tuple[Layout | None, ...] = ()
+    outputs: tuple[Layout | None, ...] = ()
+
+
+@attrs.frozen(eq=False)
+class Lowered:
+    program: Program
+    nodes: list[Node]  # what `record` would have seen
+    steps: dict[fx.Node, tuple[Call, Strategy]]  # for the ops on sharded tensors
+    targets: dict[fx.Node, Layout]  # the layouts that gradients are bound for
+    owed: dict[int, Plan]  # by input, the plans that take them there
+    saved: list[fx.Node | int]  # a forward program's outputs after the function's own: nodes and keys
+    detached: frozenset[int] = frozenset()  # outputs that are copies of views of inputs
+
+    @property
+    def seconds(self) -> float:
+        return sum(p.seconds for p in (*(t.plan for t in self.program.transfers()), *self.owed.values()))
+
+
+def lower_forward(trace: Trace, likes: Sequence[Like], choices: Mapping[fx.Node, Choice]) -> Lowered:
+    """The program from the inputs to the outputs, and to the values that backward needs."""
+    lowering = _Lowering(choices, backward=False)
+    with lowering.running():
+        given = [lowering.given(node, like) for node, like in zip(trace.inputs, likes, strict=True)]
+        for node in trace.nodes(backward=False):
+            lowering.replay(node)
+        later = trace.nodes(backward=True)
+        read = [source for node in later for source in node.all_input_nodes] + [*trace.grads.values()]
+        saved: list[Any] = [node for node in dict.fromkeys(read) if node in lowering.env]
+        keys = [key for key in dict.fromkeys(k for node in later for k in node.meta["keys"]) if key in lowering.keys]
+        clocks = {id(t._held.clock) for t in given if isinstance(t, ShardedTensor)}
+        detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], clocks)]
+        outputs = [lowering.value_of(lowering.env[node]) for node in trace.outputs + saved]
+    lowered = lowering.finish(outputs + [lowering.keys[key] for key in keys])
+    return attrs.evolve(lowered, saved=saved + keys, detached=frozenset(detached))
+
+
+def lower_backward(
+    trace: Trace, forward: Lowered, tangents: Mapping[int, Like], choices: Mapping[fx.Node, Choice]
+) -> Lowered:
+    """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
+    lowering, made = _Lowering(choices, backward=True), forward.program.outputs
+    zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
+    wanted = {i: node for i, node in trace.grads.items() if node not in zero}
+    inputs_of: dict[fx.Node, list[int]] = {}
+    for i, node in wanted.items():
+        inputs_of.setdefault(node, []).append(i)
+
+    def emit(node: fx.Node) -> None:
+        for i in inputs_of.pop(node, ()):
+            lowering.emit(i, node, forward.program.inputs[i].like)
+
+    with lowering.running():
+        for item, value in zip(forward.saved, made[len(trace.outputs) :], strict=True):
+            lowering.given(item, value.like)
+        for i, node in trace.tangents.items():
+            lowering.tangent(node, tangents.get(i), made[i].like)
+        nodes = trace.nodes(backward=True)
+        last_write = max((i for i, node in enumerate(nodes) if written_names(node.target)), default=-1)
+        for i, node in enumerate(nodes):
+            lowering.replay(node, zero)
+            if i >= last_write or lowering.is_new(node):
+                emit(node)
+        for node in list(inputs_of):
+            emit(node)
+    return lowering.finish([])
+
+
+def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
+    link = tensor._held.mirror if isinstance(tensor, ShardedTensor) else None
+    while link is not None and id(link.source.clock) not in clocks:
+        link = link.source.mirror
+    return link is not None
+
+
+class _PlainOps(_torch.TorchDispatchMode):
+    def __init__(self, lowering: _Lowering) -> None:
+        super().__init__()
+        self.lowering = lowering
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, ShardedTensor) for kind in types):
+            return NotImplemented
+        result = op(*args, **kwargs or {})
+        if op.namespace != "prim":
+            self.lowering.plain(op, args, kwargs or {}, result)
+        return result
+
+
+class _Lowering(watch.Observer):
+    """A `Value` stands for a list of shards, which aliases of a `Held` share, or for a fake plain tensor."""
+
+    def __init__(self, choices: Mapping[fx.Node, Choice], backward: bool) -> None:
+        self.choices, self.backward, self.recorder = choices, backward, Recorder()
+        self.env: dict[Any, Any] = {}
+        self.keys: dict[int, Value] = {}  # by the key that the trace drew, so that a replayed draw is the same
+        self.inputs: list[Value] = []
+        self.body: list[Instruction] = []
+        self.steps: dict[fx.Node, tuple[Call, Strategy]] = {}
+        self.targets: dict[fx.Node, Layout] = {}
+        self.owed: dict[int, Plan] = {}
+        self._values: dict[int, tuple[Any, Value]] = {}
+        self._emitted: set[Value] = set()
+        self._to_draw: Iterator[int] = iter(())
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.recorder.scopes.forced = Scope(backward=self.backward)
+        with without_data(self.recorder, self) as self._stack, torch.no_grad(), _torch.without_autocast():
+            with warnings.catch_warnings(action="ignore", category=FallbackWarning), _PlainOps(self):
+                yield
+
+    def finish(self, outputs: list[Value]) -> Lowered:
+        program = Program(tuple(self.inputs), tuple(self.body), tuple(outputs))
+        return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, [])
+
+    def given(self, item: Any, like: Like | None) -> Any:
+        self.inputs.append(Value(like))
+        if like is None:
+            self.keys[item] = self.inputs[-1]
+            return None
+        tensor = self.env[item] = blank(like)
+        self._name(tensor._held.shards if isinstance(tensor, ShardedTensor) else tensor, self.inputs[-1])
+        if isinstance(tensor, ShardedTensor) and item.meta.get("parameter"):
+            self.recorder.scopes.names[tensor._held] = item.meta["name"]
+        return tensor
+
+    def tangent(self, node: fx.Node, like: Like | None, output: Any) -> None:
+        """Bring an output's gradient to what the trace assumed: dense, and sharded if the output is."""
+        form = node.meta["like"]
+        if isinstance(form, Form):
+            form = form.with_layout(output.layout.reduced())
+        if like is None:
+            self.env[node] = _zeros(form)
+            return
+        tensor = self.given(node, like)
+        if not isinstance(form, Form):
+            self.env[node] = (placing.gather(tensor) if isinstance(like, Form) else tensor).contiguous()
+            return
+        if isinstance(like, Form) and plan_between(like.layout, form.layout).communicates:
+            form = form.with_layout(like.layout)
+        self.env[node] = tensor if like is form else placing.reshard(tensor, form, None)
+
+    def replay(self, node: fx.Node, zero: Collection[fx.Node] = ()) -> None:
+        op: Any = node.target
+        args, kwargs = self._filled(node.args), self._filled(node.kwargs)
+        terms = [term for term in node.args if term not in zero] if op is aten.add.Tensor and not kwargs else []
+        if op is operator.getitem:
+            self.env[node] = list(leaves(args[0]))[args[1]]
+        elif len(terms) == 1 and _interchangeable(terms[0], node):
+            self.env[node] = self.env[terms[0]]
+        else:
+            self.recorder.scopes.forced, self._to_draw = node.meta["scope"], iter(node.meta["keys"])
+            spare_generators((args, kwargs), self._stack)
+            sharded = any(isinstance(leaf, ShardedTensor) for leaf in leaves((args, kwargs)))
+            self.env[node] = self._execute(node, args, kwargs) if sharded else op(*args, **kwargs)
+
+    def is_new(self, node: fx.Node) -> bool:
+        """Whether nothing will write to the node's value: it is no view, and has no users."""
+        source: Any = node
+        while is_view(source.target) and len(source.users) <= (source is not node):
+            source = source.args[0]
+        return not node.users and not is_view(source.target) and len(source.users) <= (source is not node)
+
+    def emit(self, index: int, node: fx.Node, like: Any) -> None:
+        """A gradient's memory becomes its input's, so it must be dense and shared with nothing."""
+        grad = self.env[node]
+        if isinstance(grad, ShardedTensor) and not isinstance(like, Form):
+            grad = placing.gather(grad)
+        value = self.value_of(grad)
+        if value.memory in self._emitted or value.memory in self.inputs or not _is_dense(grad):
+            value = self.value_of(grad.clone(memory_format=torch.contiguous_format))
+        if isinstance(value.like, Form) and isinstance(like, Form):
+            self.targets[node] = like.layout.reduced()
+            self.owed[index] = plan_between(value.like.layout, self.targets[node])
+        self._emitted.add(value.memory)
+        self.body.append(Emit((value,), (), index))
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        """A value with exactly this tensor's form."""
+        if not isinstance(tensor, ShardedTensor):
+            return self._values[id(tensor)][1]
+        held = current(tensor._held)
+        if self._value(held).like is not held.form:
+            held = move(held, plan_between(held.form.layout, held.form.layout), borrow=held.plain is None)
+        return self._value(held)
+
+    def moved(self, plan: Plan, source: Held, result: Held, into: bool, borrow: bool) -> None:
+        read = self._value(source)
+        if into:
+            self._add(Transfer, (read, self._value(result)), (), plan, False, writes=(1,))
+        else:
+            made = Value(result.form, read if borrow and not plan.communicates else None)
+            self._add(Transfer, (read,), (self._name(result.shards, made),), plan, borrow)
+
+    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
+        reads = [*map(self._value, operands), *(self._values[id(s)][1] for s in scalars if isinstance(s, Key))]
+        slots, base = itertools.count(len(operands)), None if task.offsets is None else reads[0]
+        makes = tuple(self._name(held.shards, Value(held.form, base)) for held in results)
+        others = tuple(Slot(next(slots)) if isinstance(s, Key) else s for s in scalars)
+        self._add(Compute, tuple(reads), makes, task, others, writes=task.writes)
+
+    def became_plain(self, held: Held, tensor: Any) -> None:
+        read = self._value(held)
+        self._add(Unwrap, (read,), (self._name(tensor, Value(like_of(tensor), read)),))
+
+    def drew(self, key: int, *how: Any) -> None:
+        traced = next(self._to_draw)
+        if traced not in self.keys:
+            self.keys[traced] = Value(None)
+            self._add(Draw, (), (self.keys[traced],), *how)
+        self._name(key, self.keys[traced])
+
+    def plain(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, _torch.FakeTensor)]
+        named = dict(zip((formal.name for formal in _torch.schema(op).arguments), args, strict=False)) | kwargs
+        targets = [id(leaf) for name in written_names(op) for leaf in leaves(named.get(name))]
+        reads, slots = tuple(self._values[id(t)][1] for t in tensors), itertools.count()
+        new = {i: t for i, t in enumerate(leaves(result)) if isinstance(t, torch.Tensor) and id(t) not in targets}
+        makes = tuple(self._name(t, Value(like_of(t), reads[0] if is_view(op) else None)) for t in new.values())
+        call = LocalCall(op, *substitute((args, kwargs), _torch.FakeTensor, lambda _: Slot(next(slots))))
+        picks = None if new.get(0) is result and result is not None else tuple(new)
+        self._add(Plain, reads, makes, call, picks, writes=tuple(i for i, t in enumerate(tensors) if id(t) in targets))
+
+    def _execute(self, node: fx.Node, args: tuple, kwargs: dict) -> Any:
+        choice, op = self.choices.get(node, Choice()), node.target
+
+        def proceed(op: Any, args: tuple, kwargs: dict) -> Any:
+            if choice.inputs:
+                layouts = iter(choice.inputs)
+                args, kwargs = substitute((args, kwargs), torch.Tensor, lambda t: _placed(op, t, next(layouts)))
+            return dispatch.execute(op, args, kwargs, choice.outputs)
+
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        operands = [current(t._held) if isinstance(t, ShardedTensor) else t for t in tensors]
+        call, result = describe(op, args, kwargs, operands), watch.through(proceed, op, args, kwargs)
+        self.steps[node] = call, self.recorder.graph.nodes[-1].strategy
+        return result
+
+    def _filled(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return self.env[value]
+        if isinstance(value, dict):
+            return {key: self._filled(item) for key, item in value.items()}
+        if isinstance(value, list) or type(value) is tuple:
+            return (list if isinstance(value, list) else tuple)(map(self._filled, value))
+        return value
+
+    def _value(self, held: Held) -> Value:
+        return self._values[id(held.shards if held.plain is None else held.plain)][1]
+
+    def _name(self, thing: Any, value: Value) -> Value:
+        self._values[id(thing)] = thing, value
+        return value
+
+    def _add(self, kind: Any, *fields: Any, writes: tuple[int, ...] = ()) -> None:
+        self.body.append(kind(*fields, writes=writes, node=self.recorder.latest))
+
+
+def _placed(op: Any, tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:
+    if layout is None or not isinstance(tensor, ShardedTensor):
+        return tensor
+    held = current(tensor._held)
+    if held.form.layout == layout:
+        return tensor
+    if is_view(op) or written_names(op) or (held.form.layout.pending and not layout.pending):
+        return wrap(relaid(held, layout))
+    return wrap(move(held, plan_between(held.form.layout, layout), borrow=True))
+
+
+def _zeros(like: Like) -> torch.Tensor:
+    return wrap(allocate(like, 0)) if isinstance(like, Form) else blank(like).zero_()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    rows = zip(tensor.stride(), dense_stride(tuple(tensor.shape), tensor.stride()), tensor.shape, strict=True)
+    return all(have == dense or size <= 1 for have, dense, size in rows)
+
+
+def _interchangeable(term: Any, total: fx.Node) -> bool:
+    """Whether `term` can stand for a sum whose other term is zero."""
+    if not isinstance(term, fx.Node) or any(written_names(user.target) for user in total.users):
+        return False
+    a, b = term.meta["like"], total.meta["like"]
+    return (type(a), a.shape, a.stride, a.dtype) == (type(b), b.shape, b.stride, b.dtype)

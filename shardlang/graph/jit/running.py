@@ -1,0 +1,177 @@
+"""A planned function: its programs, run as one autograd node."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import fx
+
+from shardlang import _torch
+from shardlang.core.errors import ShardingError
+from shardlang.graph.jit import codegen
+from shardlang.graph.jit.lookahead import cheapest
+from shardlang.graph.jit.lowering import Choice, Lowered, lower_backward, lower_forward
+from shardlang.graph.jit.passes import overlap
+from shardlang.graph.jit.program import Emit, Value
+from shardlang.graph.jit.tracing import Trace, like_of
+from shardlang.graph.recording import Node, relinked
+from shardlang.tensor import grads, watch
+from shardlang.tensor.held import Form, Held, Mirror
+from shardlang.tensor.mirrors import current, wrote
+from shardlang.tensor.sharded import ShardedTensor, wrap
+
+
+def recorded(lowered: Lowered) -> list[Node]:
+    """The nodes of the ops that the passes kept, each with the plans that really run for it."""
+    kept = {step.node for step in lowered.program.body}
+    nodes = {node: attrs.evolve(node, plans=[]) for node in lowered.nodes if node in kept}
+    for transfer in lowered.program.transfers():
+        if transfer.plan.communicates and transfer.node is not None:
+            nodes[transfer.node].plans.append(transfer.plan)
+    return relinked(nodes)
+
+
+def signature(tensor: torch.Tensor) -> Any:
+    """What a program assumes of a tensor."""
+    if isinstance(tensor, ShardedTensor):
+        held = tensor._held
+        return (held if held.mirror is None and held.reduced is None else current(held)).form
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj()
+
+
+class _Stage:
+    """One program, ready to run."""
+
+    def __init__(self, lowered: Lowered, compiler: Any) -> None:
+        self.nodes, self.program = recorded(lowered), overlap(lowered.program)
+        self.code = codegen.generate(self.program, compiler)
+        self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
+
+    def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:
+        for observer in watch.observers():
+            observer.replayed(self.nodes)
+        with _torch.below_autograd(), _torch.without_autocast():
+            return self.code(shards, emit)
+
+
+class Planned:
+    """A function planned for one signature of its inputs. Backward is planned when it first runs."""
+
+    def __init__(self, trace: Trace, choices: Mapping[fx.Node, Choice], compiler: Any) -> None:
+        self.trace, self._choices, self._compiler = trace, choices, compiler
+        likes = [node.meta["like"] for node in trace.inputs]
+        self._lowered = cheapest(functools.partial(lower_forward, trace, likes), choices)
+        self.forward = _Stage(self._lowered, compiler)
+        self.backwards: dict[Any, _Stage] = {}
+        program, count = self.forward.program, len(trace.outputs)
+        memories = [value.memory for value in program.inputs + program.outputs[:count]]
+        saved, written = {value.memory for value in program.outputs[count:]}, program.written()
+        self.watched = [i for i, memory in enumerate(memories) if memory in saved]
+        self._written = [i for i, value in enumerate(program.inputs) if value in written]
+        self._outputs = [(_real(v), memories.index(v.memory)) for v in program.outputs[:count]]
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._written:
+            _check_apart(inputs, self._written)
+        if not self.trace.grads:
+            return self.run_forward(inputs)[0]
+        return _Run.apply(self, *inputs)
+
+    def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+        """The outputs, and the values that backward needs."""
+        shards, at = self.forward(_shards(inputs)), 0
+        tensors = list(inputs)
+        for i, (form, owner) in enumerate(self._outputs):
+            count = 1 if form is None else len(form.positions)
+            own, at = shards[at : at + count], at + count
+            base = getattr(tensors[owner], "_held", None) if owner < len(tensors) else None
+            held = form and Held(form, own, base and base.clock, base and base.mirror)
+            if held and i in self._lowered.detached:
+                held.mirror = Mirror(held.alias(), Held(form, []), _refuse_write, _refuse_write, 0)
+            tensors.append(wrap(held) if held else own[0].detach())
+        for i in self._written:
+            torch.autograd.graph.increment_version(inputs[i])
+            if isinstance(tensor := inputs[i], ShardedTensor):
+                wrote(current(tensor._held))
+        return tensors[len(inputs) :], shards[at:]
+
+    def backward_for(self, tangents: Sequence[torch.Tensor | None]) -> _Stage:
+        key = tuple([tangent if tangent is None else signature(tangent) for tangent in tangents])
+        if key not in self.backwards:
+            likes = {i: like_of(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
+            lower = functools.partial(lower_backward, self.trace, self._lowered, likes)
+            self.backwards[key] = _Stage(cheapest(lower, self._choices), self._compiler)
+        return self.backwards[key]
+
+
+class _Run(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, planned: Planned, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs, ctx.saved = planned.run_forward(inputs)
+        ctx.planned, ctx.leaves = planned, [t if getattr(t, "_account", None) else None for t in inputs]
+        tensors = (*inputs, *outputs)
+        ctx.save_for_backward(*[tensors[i] for i in planned.watched])  # so that autograd notices a write to one
+        ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in planned.trace.tangents])
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError(
+                "a jitted function has no second derivative: for create_graph=True, call it without jit"
+            )
+        ctx.saved_tensors  # noqa: B018
+        if ctx.saved is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        stage, leaves = ctx.planned.backward_for(tangents), ctx.leaves
+        shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
+        if not _torch.keeps_graph():
+            ctx.saved = None
+        found: list[Any] = [None] * len(leaves)
+        direct = _torch.fills_every_grad()
+
+        def emit(index: int, shards: list[torch.Tensor]) -> None:
+            """A parameter's gradient goes to its account at once, so that its reduction overlaps the rest."""
+            form, leaf = stage.emitted[index], leaves[index]
+            if form is None:
+                found[index] = shards[0]
+            elif direct and leaf is not None and _torch.count_hooks(leaf) == 1:
+                grads.deposit(leaf, Held(form, shards))
+            else:
+                found[index] = wrap(Held(form, shards))
+
+        stage(shards, emit)
+        return None, *found
+
+
+def _real(value: Value) -> Any:
+    return codegen.real(value.like) if isinstance(value.like, Form) else None
+
+
+def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    shards: list[torch.Tensor] = []
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            held = tensor._held
+            shards += (held if held.reduced is None else current(held)).shards
+        else:
+            shards.append(tensor)
+    return shards
+
+
+def _check_apart(inputs: list[torch.Tensor], written: list[int]) -> None:
+    memory: Callable[[Any], int] = lambda t: (
+        id(t._held.clock) if isinstance(t, ShardedTensor) else t.untyped_storage().data_ptr()
+    )  # noqa: E731
+    owners = list(map(memory, inputs))
+    if any(owners[i] and owners.count(owners[i]) > 1 for i in written):
+        raise ShardingError("a jitted function writes to an input that shares memory with another: clone one of them")
+
+
+def _refuse_write(*_: Held) -> None:
+    raise ShardingError("this result of a jitted function is a view that had to move: a write cannot reach its base")

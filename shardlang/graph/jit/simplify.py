@@ -1,0 +1,67 @@
+"""Rewrites of a traced graph that hold under any specs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardlang.graph.jit.tracing import Trace
+from shardlang.rules.lookup import is_view, written_names
+
+aten = torch.ops.aten
+_SHAPE_ONLY = ("_like", "new_")
+
+
+def simplify(trace: Trace) -> None:
+    """Drop the views that change nothing, and make equal views one, so that their moves can be shared."""
+    if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in trace.graph.nodes):
+        return
+    seen: dict[Any, fx.Node] = {}
+    replaced: dict[fx.Node, fx.Node] = {}
+    for node in list(trace.graph.nodes):
+        if is_view(node.target) and "like" in node.meta:
+            key = (node.target, node.args[0], repr((node.args[1:], node.kwargs)), node.meta["backward"])
+            same = _original(node) or seen.setdefault(key, node)
+            if same is not node:
+                replaced[node] = same
+                node.replace_all_uses_with(same)
+                trace.graph.erase_node(node)
+    trace.outputs = [replaced.get(node, node) for node in trace.outputs]
+    trace.grads = {i: replaced.get(node, node) for i, node in trace.grads.items()}
+    kept = {*trace.outputs, *trace.grads.values()}
+    for node in reversed(trace.graph.nodes):
+        if (is_view(node.target) or node.target is operator.getitem) and not node.users and node not in kept:
+            trace.graph.erase_node(node)
+
+
+def _original(node: fx.Node) -> fx.Node | None:
+    source: Any = node.args[0]
+    if node.target in (aten.detach.default, aten.alias.default):
+        return source
+    if node.target is aten.t.default and source.target is aten.t.default:
+        return source.args[0]
+    reshapes = node.target in (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+    return source if reshapes and node.meta["like"].shape == source.meta["like"].shape else None
+
+
+def zeros(trace: Trace, absent: Collection[int]) -> set[fx.Node]:
+    """The backward nodes that are zero because the outputs `absent` got no gradient: it is linear in those."""
+    written = set()
+    for node in trace.nodes(backward=True):
+        target: Any = node.args[0] if written_names(node.target) else None
+        while isinstance(target, fx.Node):
+            written.add(target)
+            target = target.args[0] if is_view(target.target) or target.target is operator.getitem else None
+    zero = {node for i, node in trace.tangents.items() if i in absent}
+    live = set(trace.tangents.values()) - zero
+    for node in trace.nodes(backward=True):
+        sources = node.all_input_nodes
+        if not live.isdisjoint(sources) or node in written:
+            live.add(node)
+        elif not zero.isdisjoint(sources) and not any(mark in str(node.target) for mark in _SHAPE_ONLY):
+            zero.add(node)
+    return zero

@@ -1,0 +1,280 @@
+"""Tracing a function's forward and backward pass into one fx graph, on tensors without data.
+
+The graph is in terms of whole tensors, and keeps views and writes as they are. Each node's `meta` has
+`like` (a `Like`, if it is one tensor), `scope`, `backward` and `keys` (the random keys that it drew).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeAlias
+
+import attrs
+import torch
+from torch import fx, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from shardlang import _torch
+from shardlang.core.errors import ShardingError, user_line
+from shardlang.graph.jit import trees
+from shardlang.graph.jit.captures import Captures
+from shardlang.graph.scopes import Scopes
+from shardlang.rules.call import Result, dense_stride, leaves, substitute
+from shardlang.runtime.transport import DRY
+from shardlang.tensor import dispatch, padding, watch
+from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.keys import fresh_key
+from shardlang.tensor.mirrors import current
+from shardlang.tensor.sharded import ShardedTensor, wrap
+
+Like: TypeAlias = Form | Result  # all of a sharded or a plain tensor but its data
+_SEED = 0x5EED_0F_7ACE
+
+
+@attrs.define(eq=False)
+class Trace:
+    graph: fx.Graph
+    inputs: list[fx.Node]  # for the distinct tensors among: the arguments, the captures, and `fixed`
+    captures: Captures
+    fixed: list[torch.Tensor]  # tensors that the function reached by some other way
+    outputs: list[fx.Node]
+    skeleton: Hashable  # of what it returns, and then of the values that it assigns
+    places: list[int]  # for each tensor in the skeleton, its place among the inputs and then the outputs
+    assigned: list[tuple[Any, Any]]
+    tangents: dict[int, fx.Node]  # by output
+    grads: dict[int, fx.Node]  # by input
+
+    def nodes(self, backward: bool) -> list[fx.Node]:
+        return [n for n in self.graph.nodes if n.op == "call_function" and n.meta["backward"] == backward]
+
+
+def like_of(tensor: torch.Tensor) -> Like:
+    if isinstance(tensor, ShardedTensor):
+        return current(tensor._held).form.on(DRY)
+    return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+
+def blank(like: Like) -> torch.Tensor:
+    """A tensor without data. A plain one is fake, so this needs `without_data`."""
+    if isinstance(like, Form):
+        return wrap(Held(like, []))
+    return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
+
+
+@contextlib.contextmanager
+def without_data(*observers: watch.Observer) -> Iterator[contextlib.ExitStack]:
+    """A block that computes nothing, draws nothing, and is seen by these observers alone."""
+    with (
+        torch.random.fork_rng([]),
+        watch.watching(*observers, alone=True),
+        _torch.without_modes(),
+        _torch.FakeTensorMode(allow_non_fake_inputs=True),
+        contextlib.ExitStack() as stack,
+    ):
+        yield stack
+
+
+def spare_generators(values: Any, stack: contextlib.ExitStack) -> None:
+    for value in leaves(values):
+        if isinstance(value, torch.Generator):
+            stack.callback(value.set_state, value.get_state())
+
+
+def trace(
+    fn: Callable[..., Any], args: tuple, kwargs: dict, describe: Callable[[torch.Tensor], Like] = like_of
+) -> Trace:
+    """Run `fn`, and the backward pass from all its results, on a stand-in for each tensor."""
+    tracer = _Tracer(describe)
+    try:
+        return tracer.run(fn, args, kwargs)
+    except (*_torch.NEEDS_DATA[:3], ShardingError) as error:
+        if isinstance(error, ShardingError) and "needs data" not in str(error):
+            raise
+        what = getattr(error, "func", None) or str(error).partition(" needs data")[0]
+        raise untraceable(f"{what} needs the data", "Use torch.where, or jit the parts around it.", error) from error
+
+
+def untraceable(problem: str, advice: str, error: BaseException | None = None) -> ShardingError:
+    return ShardingError(f"jit cannot trace {user_line(error)}: {problem}.\n  {advice}")
+
+
+class _Mode(_torch.TorchDispatchMode):
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs or {})
+        return self.tracer.call(op, args, kwargs or {}, _run)
+
+
+def _run(op: Any, args: tuple, kwargs: dict) -> Any:
+    sharded = any(isinstance(leaf, ShardedTensor) for leaf in leaves((args, kwargs)))
+    return dispatch.execute(op, args, kwargs) if sharded else op(*args, **kwargs)
+
+
+class _Tracer(watch.Observer):
+    """Aten ops reach `call` through a dispatch mode, and shardlang's own through the observer's hook."""
+
+    traces = True
+
+    def __init__(self, describe: Callable[[torch.Tensor], Like]) -> None:
+        self.graph, self.scopes, self.describe = fx.Graph(), Scopes(), describe
+        self.nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
+        self.twins: dict[int, tuple[torch.Tensor, torch.Tensor, fx.Node]] = {}  # by the real tensor's id
+        self.fixed: dict[int, tuple[torch.Tensor, torch.Tensor, fx.Node]] = {}
+        self.captures = Captures(self.stand_in)
+        self.busy = self.in_backward = False
+        self.keys: list[int] = []
+        self.plain_keys: set[int] = set()
+
+    def run(self, fn: Callable[..., Any], args: tuple, kwargs: dict) -> Trace:
+        given, skeleton = trees.flatten((args, kwargs))
+        likes = [self.describe(tensor) for tensor in given]  # this may refresh a view, which takes data
+        with without_data(self) as self.stack, _torch.as_compiling(), _torch.without_cast_cache():
+            torch.default_generator.manual_seed(_SEED)
+            twins = [self.stand_in(t, f"input {i}", like) for i, (t, like) in enumerate(zip(given, likes, strict=True))]
+            arguments = trees.unflatten(skeleton, twins)
+            try:
+                for value in (fn, *trees.constants(skeleton)):
+                    self.captures.add(value)
+                found = register_module_forward_pre_hook(lambda module, _: self.captures.add(module))
+                with found, self.scopes.following(), _Mode(self):
+                    result = fn(*arguments[0], **arguments[1])
+                    self._check(arguments, twins, skeleton)
+                    assigned = self.captures.assignments(self.is_traced)
+                    return self._finish(result, assigned)
+            finally:
+                self.captures.restore(self.is_traced)
+
+    def is_traced(self, value: Any) -> bool:
+        return id(value) in self.nodes
+
+    def stand_in(self, real: torch.Tensor, name: str, like: Like | None = None, table: Any = None) -> torch.Tensor:
+        table = self.twins if table is None else table
+        if self.is_traced(real):
+            return real
+        if id(real) not in table:
+            with self._aside():
+                with _torch.without_modes(), watch.watching(alone=True):
+                    like = like or self.describe(real)
+                twin = padding.carry(real, blank(like)) if isinstance(like, Form) else blank(like)
+                twin.requires_grad_(real.requires_grad and table is self.twins)
+            twin._is_param = isinstance(real, nn.Parameter)  # type: ignore[attr-defined]
+            node = self._bind(twin, self.graph.placeholder(f"input_{len(self.twins) + len(self.fixed)}"))
+            node.meta.update(name=name, parameter=isinstance(real, nn.Parameter))
+            table[id(real)] = real, twin, node
+        return table[id(real)][1]
+
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
+        if self.busy:
+            return proceed(op, args, kwargs)
+        if not self.in_backward and _torch.backward_node() is not None and _torch.fills_every_grad():
+            raise untraceable("the function calls backward()", "Return the loss, and call backward() on that.")
+        constant = op is torch.ops.aten.lift_fresh.default
+        if not constant:
+            args, kwargs = substitute((args, kwargs), torch.Tensor | Form, self._traced)
+        operands = substitute((args, kwargs), torch.Tensor, lambda t: t if constant else self.nodes[id(t)][1])
+        spare_generators((args, kwargs), self.stack)
+        self.keys = []
+        with self._aside():
+            result = proceed(op, args, kwargs)
+            if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+                self._note_plain_draw(args)
+        if result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+            meta = {"scope": self.scopes.here(), "backward": self.in_backward, "keys": self.keys}
+            node = self.graph.call_function(torch.ops.aten.lift_fresh_copy.default if constant else op, *operands)
+            node.meta.update(meta)
+            for i, leaf in enumerate(leaves(result)):
+                if isinstance(leaf, torch.Tensor):
+                    part = node if leaf is result else self.graph.call_function(operator.getitem, (node, i))
+                    self._bind(leaf, part).meta.update(meta)
+        return result
+
+    def drew(self, key: int, *how: Any) -> None:
+        self.keys.append(int(key))
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        before, self.busy = self.busy, True
+        try:
+            yield
+        finally:
+            self.busy = before
+
+    def _bind(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
+        self.nodes[id(tensor)] = tensor, node
+        node.meta["like"] = tensor._held.form if isinstance(tensor, ShardedTensor) else like_of(tensor)
+        return node
+
+    def _traced(self, value: Any) -> Any:
+        if isinstance(value, Form):
+            return value.on(DRY)
+        if not self.is_traced(value) and value.requires_grad and (not value.is_leaf or _is_hooked(value)):
+            raise untraceable("a tensor with a history or hooks comes from outside the function", "Pass it in.")
+        return self.stand_in(value, "a constant", table=self.fixed)
+
+    def _note_plain_draw(self, args: tuple) -> None:
+        if not any(isinstance(leaf, ShardedTensor) for leaf in leaves(args)):
+            if (key := fresh_key()) in self.plain_keys:
+                raise untraceable("checkpointing replays a random draw of a plain tensor", "Shard that tensor.")
+            self.plain_keys.add(key)
+
+    def _check(self, arguments: Any, twins: list[torch.Tensor], skeleton: Hashable) -> None:
+        now, shape = trees.flatten(arguments)
+        reshaped = any(twin.shape != real.shape for real, twin, _ in self.twins.values())
+        if reshaped or shape != skeleton or any(map(operator.is_not, now, twins)):
+            raise untraceable("the function changes what an argument holds, such as a cache", "Return the new value.")
+        if torch.initial_seed() != _SEED:
+            raise untraceable("the function seeds the random generator", "Seed it before the call.")
+
+    def _finish(self, result: Any, assigned: list[tuple[Any, Any, torch.Tensor]]) -> Trace:
+        returned, skeleton = trees.flatten((result, [value for _, _, value in assigned]))
+        returned = [tensor if self.is_traced(tensor) else tensor.view_as(tensor) for tensor in returned]
+        rows = [*self.twins.values(), *self.fixed.values()]
+        places = {id(twin): i for i, (_, twin, _) in enumerate(rows)}
+        outputs = list({id(tensor): tensor for tensor in returned if id(tensor) not in places}.values())
+        places |= {id(tensor): len(rows) + i for i, tensor in enumerate(outputs)}
+        nodes = [self.nodes[id(tensor)][1] for tensor in outputs]
+        leaves = [twin for _, twin, _ in self.twins.values()] + [real for real, _, _ in self.fixed.values()]
+        tangents, grads = self._backward(outputs, leaves)
+        if len(rows) != len(self.twins) + len(self.fixed):
+            raise untraceable("its backward pass reads a tensor that its forward pass does not", "Pass it in.")
+        fixed, order = [real for real, _, _ in self.fixed.values()], [places[id(tensor)] for tensor in returned]
+        inputs, targets = [node for _, _, node in rows], [(home, key) for home, key, _ in assigned]
+        return Trace(self.graph, inputs, self.captures, fixed, nodes, skeleton, order, targets, tangents, grads)
+
+    def _backward(self, outputs: list[Any], inputs: list[Any]) -> tuple[dict[int, fx.Node], dict[int, fx.Node]]:
+        live, wanted = ({i: t for i, t in enumerate(tensors) if t.requires_grad} for tensors in (outputs, inputs))
+        if not live or not wanted:
+            return {}, {}
+        self.in_backward = True
+        with self._aside():
+            tangents = [blank(_dense(self.nodes[id(output)][1].meta["like"])) for output in live.values()]
+        nodes = {i: self._bind(t, self.graph.placeholder(f"tangent_{i}")) for i, t in zip(live, tangents, strict=True)}
+        try:
+            with _torch.without_autocast():
+                found = torch.autograd.grad([*live.values()], [*wanted.values()], tangents, allow_unused=True)
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error):
+                raise
+            raise untraceable("it has a reentrant checkpoint", "Pass use_reentrant=False.", error) from error
+        return nodes, {i: self.nodes[id(g)][1] for i, g in zip(wanted, found, strict=True) if g is not None}
+
+
+def _is_hooked(leaf: torch.Tensor) -> bool:
+    return _torch.count_hooks(leaf) > isinstance(leaf, ShardedTensor)  # a sharded leaf has one of ours
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense(like: Like) -> Like:
+    stride = dense_stride(like.shape)
+    return (
+        form_of(like.layout.reduced(), stride, like.device, DRY)
+        if isinstance(like, Form)
+        else like._replace(stride=stride)
+    )

@@ -1,0 +1,257 @@
+"""`jit` gives plain PyTorch's values and gradients, and sends no more than eager execution."""
+
+import copy
+import weakref
+
+import models
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Ranks, exact, gradients, numbered, same
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_models import MAIN, PLANS, shard_batch, specs_for
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardlang as sl
+from shardlang import testing
+
+MESH = sl.Mesh((2, 2))
+four = Ranks(4)
+
+
+def written_through_a_view(a, b):
+    a = a.clone()
+    a[1:3].mul_(2)
+    a[:, 0] = b[0]
+    return a.add_(b)
+
+
+# Each takes two 6 x 6 tensors to a third.
+STEPS = [
+    torch.add,
+    torch.mul,
+    torch.mm,
+    written_through_a_view,
+    lambda a, b: a.t().tanh() - b.sum(0),
+    lambda a, b: F.linear(a, b, b[0]),
+    lambda a, b: torch.cat([a[:2], b[2:]]).flip(1),
+    lambda a, b: F.layer_norm(a, (6,), b[1]).softmax(0),
+    lambda a, b: a.reshape(4, 9).t().reshape(6, 6) * b.mean(),
+    lambda a, b: torch.where(torch.ones(6, 6).tril() > 0, a, b.detach()),
+    lambda a, b: a[torch.tensor([5, 0, 0, 2, 1, 3])] + b.amax(1, keepdim=True),
+    lambda a, b: a.full() + b if isinstance(a, sl.ShardedTensor) else a + b,
+    lambda a, b: a.reshard("S10R").reshard("RS0") if isinstance(a, sl.ShardedTensor) else a.clone(),
+]
+
+
+@settings(max_examples=settings().max_examples * 2)
+@given(testing.meshes(min_axes=2, max_axes=2, max_ranks=6), st.data())
+def test_a_random_program(mesh, data):
+    picks = st.tuples(st.sampled_from(STEPS), st.integers(1, 9), st.integers(1, 9))
+    steps, used = data.draw(st.lists(picks, min_size=1, max_size=6)), data.draw(st.sets(st.integers(0, 1), min_size=1))
+
+    def program(*values):
+        for step, i, j in steps:
+            values += (step(values[-i % len(values)], values[-j % len(values)]),)
+        return values[-2:]
+
+    def run(fn, inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        outputs = fn(*inputs)
+        sum(outputs[i].sin().sum() for i in used).backward()
+        return outputs, [x.grad for x in inputs]
+
+    plain = list(torch.randn(3, 6, 6, dtype=torch.float64))
+    specs = testing.specs(2, mesh, pending=["sum"], factored=True, shape=(6, 6)) | st.none()
+    sharded = [x if (spec := data.draw(specs)) is None else sl.shard(x, spec, mesh) for x in plain]
+    jitted, expected = sl.jit(program), run(program, plain)
+    same([run(fn, sharded) for fn in (program, jitted, jitted)], [expected] * 3)
+
+
+def steps(run, model, batches):
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
+    for batch in batches:
+        optimizer.zero_grad()
+        losses.append(run(**batch).loss)
+        losses[-1].backward()
+        optimizer.step()
+    return losses, gradients(model), dict(model.named_buffers())
+
+
+def train(name, plan, mesh, **options):
+    plain, (tensor, fully_sharded, rows) = models.build(name), PLANS[plan]
+    model = sl.shard_module(copy.deepcopy(plain), specs_for(plain, tensor, fully_sharded), mesh)
+    batches, jitted = [models.batch(name, seed=seed) for seed in range(2)], sl.jit(model, **options)
+    found = steps(jitted, model, [shard_batch(batch, rows, mesh) for batch in batches])
+    same(found, steps(plain, plain, batches), rtol=2e-3, atol=2e-4)
+    assert jitted.traces == 1
+
+
+@pytest.mark.parametrize("plan", ["data and tensor", "fully sharded and sequence"])
+@pytest.mark.parametrize("name", MAIN)
+def test_a_model_trains(name, plan):
+    train(name, plan, MESH)
+
+
+@four
+def test_a_model_trains_on_real_ranks():
+    train("gpt2", "fully sharded and sequence", sl.Mesh((2, 2), device="cpu"))
+    train("llama", "data and tensor", sl.Mesh((2, 2), device="cpu"))
+
+
+def test_local_compute_goes_to_torch_compile():
+    model = nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 4))
+    sharded, x = sl.shard_module(copy.deepcopy(model), {"0.weight": "S1R", "2.weight": "RS1"}, MESH), torch.randn(5, 4)
+    graphs = []
+    jitted = sl.jit(sharded, compile=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    jitted(sl.shard(x, "S0R", MESH)).square().sum().backward()
+    model(x).square().sum().backward()
+    same(gradients(sharded), gradients(model))
+    assert "gelu_backward" in "".join(graph.code for graph in graphs)
+
+
+def test_the_output_keeps_its_type_and_its_cache():
+    plain, ids = models.build("llama").eval(), models.batch("llama")["input_ids"]
+    found = sl.jit(sl.shard_module(copy.deepcopy(plain), specs_for(plain, 1, None), MESH))(ids)
+    expected = plain(ids)
+    assert type(found) is type(expected)
+    same(*((out.logits, out.past_key_values.layers[1].keys) for out in (found, expected)))
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: checkpoint(m, x, use_reentrant=False)])
+def test_dropout_draws_what_eager_execution_draws(wrap):
+    model = sl.shard_module(nn.Sequential(nn.Linear(4, 9), nn.Dropout(), nn.Linear(9, 2)), {"0.weight": "S1R"}, MESH)
+    x, found = sl.randn((5, 4), "S0R", MESH), []
+    for run in (model, sl.jit(wrap(model))):
+        torch.manual_seed(1)
+        model.zero_grad()
+        outputs = run(x), run(x)
+        (outputs[0] * outputs[1]).sum().backward()
+        found.append((outputs, gradients(model)))
+    same(*found)
+    assert not torch.equal(*outputs)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.scale = nn.Linear(4, 4), 2.0
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        if self.training:
+            self.mean = 0.5 * self.mean + x.mean(0)
+        return self.linear(x - self.mean) * self.scale
+
+
+def test_it_follows_changes_to_the_module_and_to_the_inputs():
+    plain = Averaging()
+    model = sl.shard_module(copy.deepcopy(plain), {"*weight": "S1R"}, MESH)
+    jitted = sl.jit(lambda x: model(x))
+    for change, rows, spec in [
+        (nn.Module.train, 5, "S0R"),
+        (nn.Module.train, 5, "S0R"),
+        (nn.Module.train, 3, "S0R"),
+        (nn.Module.train, 3, "RS1"),
+        (nn.Module.eval, 3, "RS1"),
+        (lambda m: setattr(m, "scale", 3.0), 3, "RS1"),
+        (lambda m: setattr(m.linear, "bias", nn.Parameter(torch.ones(4))), 3, "RS1"),
+        (lambda m: setattr(m, "linear", nn.Tanh()), 3, "RS1"),
+    ]:
+        change(model), change(plain)
+        x = torch.randn(rows, 4)
+        same((jitted(sl.shard(x, spec, MESH)), model.mean), (plain(x), plain.mean))
+
+
+def test_it_sees_a_variable_that_is_bound_again_and_writes_to_its_inputs():
+    weight, x = sl.ones((4,), "S0", MESH), sl.zeros((4,), "S1", MESH)
+    jitted = sl.jit(lambda x: x.add_(weight))
+    assert jitted(x) is x
+    weight = weight * 2
+    jitted(x)
+    exact(x, torch.full((4,), 3.0))
+    assert jitted.traces == 1
+
+
+def test_hooks_grad_autocast_and_custom_ops():
+    norm = sl.sharded_op("b d, d -> b d", whole="d")(lambda x, w: x.softmax(-1) * w)
+    plain, x, found = nn.Linear(4, 4), torch.randn(5, 4), []
+    for model in (sl.shard_module(copy.deepcopy(plain), {"weight": "S1R"}, MESH), plain):
+        model.bias.register_hook(lambda grad: grad * 3)
+        run = (sl.jit if model is not plain else lambda fn: fn)(lambda x, model=model: norm(model(x), model.bias))
+        run(x).square().sum().backward()
+        slope = torch.autograd.grad(run(x).square().sum(), model.weight)
+        with torch.autocast("cpu", torch.bfloat16):
+            found.append((gradients(model), slope, run(x)))
+    same(found[0][:2], found[1][:2])
+    same(found[0][2], found[1][2], rtol=0.03, atol=0.03)
+
+
+def test_a_write_to_a_saved_result_is_caught():
+    y = sl.jit(torch.exp)(sl.ones((4,), "S0", MESH, requires_grad=True))
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.mul_(2).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x[x > 0],
+        lambda x: x.full().sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.local,
+        lambda x: x.sum().backward(),
+    ],
+)
+def test_what_cannot_be_traced_is_explained(fn):
+    with pytest.raises(sl.ShardingError, match=r"jit cannot trace .*test_jit\.py:\d+"):
+        sl.jit(fn)(sl.ones((4,), "S0", MESH, requires_grad=True))
+
+
+def sent(fn, *args):
+    with sl.record() as graph:
+        result = fn(*args)
+    return result, max(graph.received)
+
+
+@pytest.mark.parametrize(
+    ("fn", "plain", "moves"),
+    [
+        (lambda a, b: (a + b).relu().reshard("RS0"), lambda x: (2 * x).relu(), 1),
+        (lambda a, b: (a + b).relu().reshard("S0R"), lambda x: (2 * x).relu(), 1),
+        (lambda a, b: a.reshard("RR").reshard("RS0") * 2, lambda x: 2 * x, 1),
+        (lambda a, b: a.reshard("RS0").reshard("S0R"), lambda x: x, 0),
+        (lambda a, b: a.reshard("RS0") * b + a.reshard("RS0"), lambda x: x * x + x, 1),
+    ],
+)
+def test_it_looks_ahead_and_merges_moves(fn, plain, moves):
+    x = numbered((8, 8))
+    result, size = sent(sl.jit(fn), sl.shard(x, "S0R", MESH), sl.shard(x, "RS0", MESH))
+    exact(result, plain(x))
+    assert size == moves * 16 * 4
+
+
+def test_small_collectives_share_a_bucket_that_starts_early():
+    jitted = sl.jit(lambda a, b: (a.sum() * b.sum(), a.exp()) if a.ndim else None)
+    jitted(sl.ones((4,), "S0", MESH), sl.ones((4,), "S0", MESH))
+    assert str(jitted).count("start") == 1 and "2 x [AllReduce" in str(jitted)
+
+
+def test_a_fully_sharded_weight_is_gathered_again_in_backward():
+    model = sl.shard_module(nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(2))), {"*": "S0R"}, MESH)
+    x, jitted = sl.randn((512, 8), "S0R", MESH, requires_grad=True), sl.jit(model)
+    y, forward = sent(jitted, x)
+    _, backward = sent(y.backward, torch.ones_like(y))
+    assert (forward, backward) == (2 * 32 * 4, 4 * 32 * 4)
+
+
+def test_saved_values_are_freed_by_backward():
+    x = sl.ones((4,), "S0", MESH)
+    y = sl.jit(torch.mul)(sl.ones((4,), "S0", MESH, requires_grad=True), x)
+    memory = weakref.ref(x._held.shards[0])
+    del x
+    y.sum().backward()
+    assert memory() is None
