@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 LONG = os.environ.get("SHARDLANG_TESTS") == "long"
 
@@ -17,6 +17,7 @@ settings.register_profile(
     derandomize=not LONG,
     database=None,
     deadline=None,
+    phases=list(Phase) if LONG else [Phase.explicit, Phase.generate],  # shrinking can take minutes
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("shardlang")

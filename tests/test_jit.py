@@ -163,6 +163,7 @@ def test_it_follows_changes_to_the_module_and_to_the_inputs():
         change(model), change(plain)
         x = torch.randn(rows, 4)
         same((jitted(sl.shard(x, spec, MESH)), model.mean), (plain(x), plain.mean))
+    assert jitted.traces == 7
 
 
 def test_it_sees_a_variable_that_is_bound_again_and_writes_to_its_inputs():

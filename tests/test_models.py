@@ -6,7 +6,7 @@ import models
 import pytest
 import torch
 from helpers import exact, gradients, same
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardlang as sl
@@ -71,7 +71,7 @@ def test_a_model_under_a_standard_plan(name, plan):
 
 
 @pytest.mark.parametrize("name", MAIN)
-@settings(max_examples=settings().max_examples // 20, phases=[Phase.generate])
+@settings(max_examples=settings().max_examples // 20)
 @given(data=st.data())
 def test_a_model_under_random_specs(name, data):
     plain, mesh = models.build(name), sl.Mesh((2, 3))

@@ -12,7 +12,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
-from shardlang.rules.binding import bind
+from shardlang.rules.binding import Binding, bind
 from shardlang.rules.call import Call, Operand, Result, leaves, substitute
 from shardlang.rules.lists import is_listwise, listwise
 from shardlang.rules.lookup import builder_of, functional_twin, is_view, out_names, written_names
@@ -67,6 +67,13 @@ def describe(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any]) -> Cal
             )
     forms = (o.form if isinstance(o, Held) else plain_form(o, first) for o in operands)
     return Call(op, *substitute((tuple(args), kwargs), torch.Tensor, lambda _: next(forms)))
+
+
+def binding_of(call: Call) -> Binding | None:
+    """The call's own rule, bound to its shapes; None if it runs in some other way."""
+    builder = None if is_listwise(call.op) else builder_of(call.op)
+    rule = builder(call) if builder and call.returned is not NotImplemented else None
+    return rule and bind(rule, call)
 
 
 def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...], blind: bool) -> Decision:

@@ -56,8 +56,9 @@ class Captures:
         self._seen[id(value)] = value
         if isinstance(value, nn.Module):
             for home in (vars(value), *(vars(value)[part] for part in _MODULE_PARTS)):
+                snapshot = {key: self._look(home, key, name) for key in home}
                 self._dicts.append(home)
-                self._snapshots.append({key: self._look(home, key, name) for key in home})
+                self._snapshots.append(snapshot)
         elif inspect.ismethod(value):
             self.add(value.__self__)
         elif isinstance(value, functools.partial):

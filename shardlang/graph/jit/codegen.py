@@ -48,7 +48,8 @@ def generate(program: Program, compiler: Callable[[Any], Any] | None) -> Callabl
     rows = [writer.row(step, dead) for step, dead in zip(program.body, program.last_uses(), strict=True)]
     lines = [f"[{writer.listed(program.inputs)}] = inputs", "inputs.clear()"]
     for compiled, group in itertools.groupby(rows, lambda row: compiler is not None and row.aten):
-        lines += writer.compiled(list(group), compiler) if compiled else [x for row in group for x in row.lines]
+        stretch = list(group)
+        lines += writer.compiled(stretch, compiler) if compiled else [line for row in stretch for line in row.lines]
     return writer.function("inputs, emit", [*lines, f"return [{writer.listed(program.outputs)}]"])
 
 
@@ -135,7 +136,8 @@ class _Writer:
                 require_shards(real(step.reads[0].like), "full()")  # type: ignore[arg-type]
                 yield f"{made} = {self.names(step.reads[0])[0]}"
             case Draw():
-                yield f"{made} = {LocalCall(draw_key, (real(step.form), step.generator, step.steady)).source((), self.constants)}"
+                draw = LocalCall(draw_key, (real(step.form), step.generator, step.steady))
+                yield f"{made} = {draw.source((), self.constants)}"
             case Emit():
                 yield f"emit({step.index}, [{self.listed(step.reads)}])"
 

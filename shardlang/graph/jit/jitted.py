@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
 
 from shardlang.core.errors import ShardingError
 from shardlang.graph.jit import trees
-from shardlang.graph.jit.lowering import Choice
+from shardlang.graph.jit.lowering import Policy
 from shardlang.graph.jit.running import Planned, signature
 from shardlang.graph.jit.simplify import simplify
 from shardlang.graph.jit.tracing import Trace, trace
@@ -40,7 +39,7 @@ class Jitted:
         self,
         fn: Callable[..., Any],
         compile: bool | str = False,
-        choose: Callable[[Trace], Mapping[fx.Node, Choice]] = lambda trace: {},
+        choose: Callable[[Trace], Policy | None] = lambda trace: None,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         backend = "inductor" if compile is True else compile

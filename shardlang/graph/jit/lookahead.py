@@ -1,43 +1,85 @@
-"""Choosing layouts by where they are needed, and not only by where they come from.
+"""Choosing layouts by what follows an op, and not only by what comes before it.
 
-A sweep from the last op to the first carries each consumer's layout back to its producer, and notes the
-ops that could meet it for less. A second lowering leans those ops that way, and is kept if it is cheaper.
+A graph is lowered as eager execution would run it and, where that sends anything, in two more ways. The
+cheapest program is kept, so none costs more than eager execution.
+
+- *Leaning*: a sweep from the last op to the first carries each consumer's layout back to its producer,
+  and leans the ops that could meet it for less.
+- *Thrift*: an op that must move an operand also counts the reduction that it would leave pending, and
+  splits over no mesh axis that its operands do not use.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx
 
 from shardlang.core.layout import Layout
-from shardlang.graph.jit.lowering import Choice, Lowered
+from shardlang.graph.jit.lowering import Choice, Lowered, Policy, lower_backward, lower_forward, propagating
 from shardlang.graph.jit.passes import tidy
+from shardlang.graph.jit.tracing import Like, Trace, operands_of
 from shardlang.plans.planner import plan
+from shardlang.rules.binding import Binding
 from shardlang.rules.call import Call
-from shardlang.rules.lookup import written_names
-from shardlang.rules.strategy import Strategy, choose
+from shardlang.rules.lookup import is_view, written_names
+from shardlang.rules.strategy import Strategy, choose, ranked
+from shardlang.tensor.decide import binding_of
+
+_LESS = 1 - 1e-9
 
 
-def cheapest(lower: Callable[[Mapping[fx.Node, Choice]], Lowered], choices: Mapping[fx.Node, Choice]) -> Lowered:
-    """`lower`'s program, tidied. Given `choices` are taken as they are."""
-    first = tidy(lower(choices))
-    leanings = {} if choices else _leanings(first)
-    second = tidy(lower(leanings)) if leanings else first
-    return second if second.seconds < first.seconds * (1 - 1e-9) else first
+def plan_forward(trace: Trace, likes: list[Like], policy: Policy | None) -> Lowered:
+    """A forward program is judged together with the backward pass from its first differentiable output."""
+
+    def seconds(forward: Lowered) -> float:
+        tangents: Any = {i: forward.program.outputs[i].like for i in list(trace.tangents)[:1]}
+        return forward.seconds + (plan_backward(trace, forward, tangents, policy).seconds if trace.grads else 0)
+
+    found = list(_candidates(functools.partial(lower_forward, trace, likes), policy))
+    return min(found, key=seconds) if len(found) > 1 else found[0]
 
 
-def operands_of(node: fx.Node) -> list[fx.Node]:
-    """Its tensor operands, in order, with repeats."""
-    found: list[Any] = []
-    fx.node.map_arg((node.args, node.kwargs), lambda source: found.append(source) or source)  # type: ignore[func-returns-value]
-    return found
+def plan_backward(trace: Trace, forward: Lowered, tangents: dict[int, Like], policy: Policy | None) -> Lowered:
+    return min(
+        _candidates(functools.partial(lower_backward, trace, forward, tangents), policy), key=lambda x: x.seconds
+    )
 
 
-def results_of(node: fx.Node) -> list[fx.Node]:
-    return [node] if "like" in node.meta else [user for user in node.users if user.target is operator.getitem]
+def _candidates(lower: Callable[[Policy], Lowered], policy: Policy | None) -> Iterator[Lowered]:
+    eager = tidy(lower(policy or propagating))
+    yield eager
+    if policy is None:
+        if leanings := _leanings(eager):
+            yield tidy(lower(lambda node, call: leanings.get(node, Choice())))
+        thrift = _Thrift()
+        if any(strategy.seconds and thrift(node, call).inputs for node, (call, strategy) in eager.steps.items()):
+            yield tidy(lower(thrift))
+
+
+class _Thrift:
+    def __init__(self) -> None:
+        self._known: dict[Any, Choice] = {}
+
+    def __call__(self, node: fx.Node, call: Call) -> Choice:
+        if is_view(call.op) or written_names(call.op):
+            return Choice()
+        key = (call.op, call.operands, repr(fx.node.map_arg((node.args, node.kwargs), lambda _: None)))
+        if key not in self._known:
+            binding = binding_of(call)
+            self._known[key] = Choice() if binding is None else self._choose(binding, call)
+        return self._known[key]
+
+    def _choose(self, binding: Binding, call: Call) -> Choice:
+        eager = choose(binding, call)
+        if binding.rule.instead or not any(route.moves for route in eager.plans):
+            return Choice()
+        used = {axis for operand in call.operands for axis in operand.layout.split_axes}
+        options = [s for s in ranked(binding, call, near=True) if s.placement and used >= set(s.placement.axes)]
+        best = min(options, key=lambda s: _cost(s, tuple(result.reduced() for result in s.results)))
+        return Choice() if best == eager else Choice(tuple(route.dst for route in best.plans), best.results)
 
 
 def _leanings(lowered: Lowered) -> dict[fx.Node, Choice]:
@@ -45,26 +87,20 @@ def _leanings(lowered: Lowered) -> dict[fx.Node, Choice]:
     leanings: dict[fx.Node, Choice] = {}
     known: dict[Any, Strategy] = {}
     for node, (call, strategy) in reversed(lowered.steps.items()):
-        wants = tuple(demands.get(result) for result in results_of(node))
+        wants = tuple(demands.get(result) for result in node.meta["results"])
         if strategy.placement and len(wants) == len(strategy.results) and not written_names(node.target):
-            before = _cost(strategy, wants)
+            before, binding = _cost(strategy, wants), strategy.placement.binding
             if before > strategy.seconds:
-                key = (strategy.placement.binding, wants)
-                strategy = known[key] = known.get(key) or _toward(call, strategy, wants)
-                if _cost(strategy, wants) < before * (1 - 1e-9):
+                strategy = known[binding, wants] = known.get((binding, wants)) or choose(binding, call, wants)
+                if _cost(strategy, wants) < before * _LESS:
                     leanings[node] = Choice((), wants)
         if len(strategy.plans) == len(operands := operands_of(node)):
             for operand, route in zip(operands, strategy.plans, strict=True):
-                demands[operand] = route.dst if demands.get(operand, route.dst) == route.dst else None
+                if (route.src.shape, route.src.mesh) == (route.dst.shape, route.dst.mesh):
+                    demands[operand] = route.dst if demands.get(operand, route.dst) == route.dst else None
     return leanings
 
 
-def _toward(call: Call, strategy: Strategy, wants: tuple[Layout | None, ...]) -> Strategy:
-    assert strategy.placement is not None
-    return choose(strategy.placement.binding, call, wants)
-
-
 def _cost(strategy: Strategy, wants: tuple[Layout | None, ...]) -> float:
-    return strategy.seconds + sum(
-        plan(have, want).seconds for have, want in zip(strategy.results, wants, strict=True) if want
-    )
+    after = (plan(have, want).seconds for have, want in zip(strategy.results, wants, strict=True) if want)
+    return strategy.seconds + sum(after)

@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import operator
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
@@ -46,6 +46,13 @@ class Choice(NamedTuple):
     outputs: tuple[Layout | None, ...] = ()
 
 
+Policy: TypeAlias = Callable[[fx.Node, Call], Choice]
+
+
+def propagating(node: fx.Node, call: Call) -> Choice:
+    return Choice()
+
+
 @attrs.frozen(eq=False)
 class Lowered:
     program: Program
@@ -61,9 +68,9 @@ class Lowered:
         return sum(p.seconds for p in (*(t.plan for t in self.program.transfers()), *self.owed.values()))
 
 
-def lower_forward(trace: Trace, likes: Sequence[Like], choices: Mapping[fx.Node, Choice]) -> Lowered:
+def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowered:
     """The program from the inputs to the outputs, and to the values that backward needs."""
-    lowering = _Lowering(choices, backward=False)
+    lowering = _Lowering(policy, backward=False)
     with lowering.running():
         given = [lowering.given(node, like) for node, like in zip(trace.inputs, likes, strict=True)]
         for node in trace.nodes(backward=False):
@@ -79,11 +86,9 @@ def lower_forward(trace: Trace, likes: Sequence[Like], choices: Mapping[fx.Node,
     return attrs.evolve(lowered, saved=saved + keys, detached=frozenset(detached))
 
 
-def lower_backward(
-    trace: Trace, forward: Lowered, tangents: Mapping[int, Like], choices: Mapping[fx.Node, Choice]
-) -> Lowered:
+def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like], policy: Policy) -> Lowered:
     """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
-    lowering, made = _Lowering(choices, backward=True), forward.program.outputs
+    lowering, made = _Lowering(policy, backward=True), forward.program.outputs
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
     wanted = {i: node for i, node in trace.grads.items() if node not in zero}
     inputs_of: dict[fx.Node, list[int]] = {}
@@ -134,8 +139,8 @@ class _PlainOps(_torch.TorchDispatchMode):
 class _Lowering(watch.Observer):
     """A `Value` stands for a list of shards, which aliases of a `Held` share, or for a fake plain tensor."""
 
-    def __init__(self, choices: Mapping[fx.Node, Choice], backward: bool) -> None:
-        self.choices, self.backward, self.recorder = choices, backward, Recorder()
+    def __init__(self, policy: Policy, backward: bool) -> None:
+        self.policy, self.backward, self.recorder = policy, backward, Recorder()
         self.env: dict[Any, Any] = {}
         self.keys: dict[int, Value] = {}  # by the key that the trace drew, so that a replayed draw is the same
         self.inputs: list[Value] = []
@@ -150,9 +155,15 @@ class _Lowering(watch.Observer):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         self.recorder.scopes.forced = Scope(backward=self.backward)
-        with without_data(self.recorder, self) as self._stack, torch.no_grad(), _torch.without_autocast():
-            with warnings.catch_warnings(action="ignore", category=FallbackWarning), _PlainOps(self):
-                yield
+        quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)  # the trace has warned
+        with (
+            without_data(self.recorder, self) as self._stack,
+            torch.no_grad(),
+            _torch.without_autocast(),
+            quiet,
+            _PlainOps(self),
+        ):
+            yield
 
     def finish(self, outputs: list[Value]) -> Lowered:
         program = Program(tuple(self.inputs), tuple(self.body), tuple(outputs))
@@ -267,7 +278,11 @@ class _Lowering(watch.Observer):
         self._add(Plain, reads, makes, call, picks, writes=tuple(i for i, t in enumerate(tensors) if id(t) in targets))
 
     def _execute(self, node: fx.Node, args: tuple, kwargs: dict) -> Any:
-        choice, op = self.choices.get(node, Choice()), node.target
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        call = describe(
+            node.target, args, kwargs, [current(t._held) if isinstance(t, ShardedTensor) else t for t in tensors]
+        )
+        choice = self.policy(node, call)
 
         def proceed(op: Any, args: tuple, kwargs: dict) -> Any:
             if choice.inputs:
@@ -275,9 +290,7 @@ class _Lowering(watch.Observer):
                 args, kwargs = substitute((args, kwargs), torch.Tensor, lambda t: _placed(op, t, next(layouts)))
             return dispatch.execute(op, args, kwargs, choice.outputs)
 
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        operands = [current(t._held) if isinstance(t, ShardedTensor) else t for t in tensors]
-        call, result = describe(op, args, kwargs, operands), watch.through(proceed, op, args, kwargs)
+        result = watch.through(proceed, node.target, args, kwargs)
         self.steps[node] = call, self.recorder.graph.nodes[-1].strategy
         return result
 

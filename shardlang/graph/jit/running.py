@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
-from torch import fx
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.graph.jit import codegen
-from shardlang.graph.jit.lookahead import cheapest
-from shardlang.graph.jit.lowering import Choice, Lowered, lower_backward, lower_forward
+from shardlang.graph.jit.lookahead import plan_backward, plan_forward
+from shardlang.graph.jit.lowering import Lowered, Policy
 from shardlang.graph.jit.passes import overlap
 from shardlang.graph.jit.program import Emit, Value
 from shardlang.graph.jit.tracing import Trace, like_of
@@ -61,10 +59,10 @@ class _Stage:
 class Planned:
     """A function planned for one signature of its inputs. Backward is planned when it first runs."""
 
-    def __init__(self, trace: Trace, choices: Mapping[fx.Node, Choice], compiler: Any) -> None:
-        self.trace, self._choices, self._compiler = trace, choices, compiler
+    def __init__(self, trace: Trace, policy: Policy | None, compiler: Any) -> None:
+        self.trace, self._policy, self._compiler = trace, policy, compiler
         likes = [node.meta["like"] for node in trace.inputs]
-        self._lowered = cheapest(functools.partial(lower_forward, trace, likes), choices)
+        self._lowered = plan_forward(trace, likes, policy)
         self.forward = _Stage(self._lowered, compiler)
         self.backwards: dict[Any, _Stage] = {}
         program, count = self.forward.program, len(trace.outputs)
@@ -103,8 +101,7 @@ class Planned:
         key = tuple([tangent if tangent is None else signature(tangent) for tangent in tangents])
         if key not in self.backwards:
             likes = {i: like_of(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
-            lower = functools.partial(lower_backward, self.trace, self._lowered, likes)
-            self.backwards[key] = _Stage(cheapest(lower, self._choices), self._compiler)
+            self.backwards[key] = _Stage(plan_backward(self.trace, self._lowered, likes, self._policy), self._compiler)
         return self.backwards[key]
 
 
@@ -165,10 +162,7 @@ def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _check_apart(inputs: list[torch.Tensor], written: list[int]) -> None:
-    memory: Callable[[Any], int] = lambda t: (
-        id(t._held.clock) if isinstance(t, ShardedTensor) else t.untyped_storage().data_ptr()
-    )  # noqa: E731
-    owners = list(map(memory, inputs))
+    owners = [id(t._held.clock) if isinstance(t, ShardedTensor) else t.untyped_storage().data_ptr() for t in inputs]
     if any(owners[i] and owners.count(owners[i]) > 1 for i in written):
         raise ShardingError("a jitted function writes to an input that shares memory with another: clone one of them")
 

@@ -1,7 +1,8 @@
 """Tracing a function's forward and backward pass into one fx graph, on tensors without data.
 
 The graph is in terms of whole tensors, and keeps views and writes as they are. Each node's `meta` has
-`like` (a `Like`, if it is one tensor), `scope`, `backward` and `keys` (the random keys that it drew).
+`like` (a `Like`, if it is one tensor), `results` (the nodes of its tensors), `scope`, `backward` and `keys`
+(the random keys that it drew).
 """
 
 from __future__ import annotations
@@ -49,6 +50,13 @@ class Trace:
 
     def nodes(self, backward: bool) -> list[fx.Node]:
         return [n for n in self.graph.nodes if n.op == "call_function" and n.meta["backward"] == backward]
+
+
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """Its tensor operands, in order, with repeats."""
+    found: list[fx.Node] = []
+    fx.node.map_arg((node.args, node.kwargs), found.append)
+    return found
 
 
 def like_of(tensor: torch.Tensor) -> Like:
@@ -188,11 +196,12 @@ class _Tracer(watch.Observer):
         if result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
             meta = {"scope": self.scopes.here(), "backward": self.in_backward, "keys": self.keys}
             node = self.graph.call_function(torch.ops.aten.lift_fresh_copy.default if constant else op, *operands)
-            node.meta.update(meta)
+            node.meta.update(meta, results=[])
             for i, leaf in enumerate(leaves(result)):
                 if isinstance(leaf, torch.Tensor):
                     part = node if leaf is result else self.graph.call_function(operator.getitem, (node, i))
                     self._bind(leaf, part).meta.update(meta)
+                    node.meta["results"].append(part)
         return result
 
     def drew(self, key: int, *how: Any) -> None:
