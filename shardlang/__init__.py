@@ -9,6 +9,9 @@ from shardlang.core.errors import FallbackWarning, RankError, ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec
+from shardlang.graph.auto.search import auto_shard, price
+from shardlang.graph.auto.solution import Solution
+from shardlang.graph.costs import Hardware, measure
 from shardlang.graph.jit.jitted import jit
 from shardlang.graph.queries import propagate, strategies
 from shardlang.graph.recording import Graph, Node, record
@@ -33,6 +36,7 @@ from shardlang.tensor.state import register_state_dict_hooks
 __all__ = [
     "FallbackWarning",
     "Graph",
+    "Hardware",
     "Layout",
     "Link",
     "Mesh",
@@ -43,10 +47,12 @@ __all__ = [
     "ShardedOp",
     "ShardedTensor",
     "ShardingError",
+    "Solution",
     "Spec",
     "Strategy",
     "abstract",
     "as_padded",
+    "auto_shard",
     "defer_gradients",
     "device",
     "empty",
@@ -56,9 +62,11 @@ __all__ = [
     "is_padded",
     "jit",
     "launch",
+    "measure",
     "ones",
     "pad",
     "plan_reshard",
+    "price",
     "propagate",
     "rand",
     "randn",
@@ -78,7 +86,6 @@ __all__ = [
 __all__ += constants.__all__
 
 _LAZY = {
-    "auto_shard Solution Hardware price measure_links": "graph.auto",
     "save load": "interop.checkpoint",
     "to_dtensor from_dtensor to_device_mesh from_device_mesh": "interop.dtensor",
     "show": "display",

@@ -44,6 +44,7 @@ class Node:
     explicit: bool = False  # whether the user asked for the move, with `shard`, `reshard` or `full`
     fallback: bool = False
     allocated: int = 0  # the bytes of its new results, on the fullest rank
+    compute_seconds: float = 0.0  # by the roofline, in a graph that was priced
 
     def cause(self, plan: Plan) -> str:
         """Why one of its plans ran."""

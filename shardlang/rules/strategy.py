@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 import attrs
 
-from shardlang.core.cuts import axes_of, whole
 from shardlang.core.layout import Layout
 from shardlang.core.spec import Spec
 from shardlang.plans.planner import chain, plan
@@ -88,7 +86,8 @@ def choose(binding: Binding, call: Call, wants: Sequence[Layout | None] = (), in
     """The strategy that eager execution takes: the first of `ranked`."""
     best = ranked(binding, call, wants, in_place, near=True)[0]
     ways = (len(open_indices(binding)) + 1) ** call.operands[0].layout.mesh.ndim
-    settled = not best.seconds and not any(wants) and (not in_place or best.plans[0].src == best.plans[0].dst)
+    met = all(want in (None, result) for want, result in zip(wants, best.results, strict=False))
+    settled = not best.seconds and met and (not in_place or best.plans[0].src == best.plans[0].dst)
     return best if settled or ways > MAX_SEARCH else ranked(binding, call, wants, in_place)[0]
 
 
@@ -114,19 +113,3 @@ def _input_plan(given: Layout, needed: Layout, used: set[int]) -> Plan:
         reduced = given.with_pending(set(given.pending) - finished, given.reduction)
         return chain(plan(given, reduced), plan(reduced, needed))
     return plan(given, needed)
-
-
-def statistics(placement: Placement) -> Plan | None:
-    """One of the small reductions that an op makes when it is split `across` its statistics."""
-    binding = placement.binding
-    axes = [axis for index in binding.rule.across & placement.split for axis in axes_of(placement.cuts[index])]
-    if not axes:
-        return None
-    dims, widest = max(zip(binding.inputs, placement.inputs, strict=True), key=lambda p: math.prod(p[1].shape))
-    cuts = [whole(1) if _meets(dim, binding.rule.across) else cut for dim, cut in zip(dims, widest.cuts, strict=True)]
-    rows = Layout.of(cuts, widest.mesh, widest.dtype)
-    return plan(rows.with_pending(axes), rows)
-
-
-def _meets(dim: Iterable[str], indices: frozenset[str]) -> bool:
-    return not indices.isdisjoint(dim)

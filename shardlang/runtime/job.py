@@ -54,6 +54,11 @@ def join() -> bool:
     return dist.is_initialized()
 
 
+def runs_here(mesh: Mesh) -> bool:
+    """Whether `mesh` is one of the job that this process is in, and not one that is only being planned for."""
+    return not mesh.simulate and join() and (mesh.size == dist.get_world_size() or mesh.ranks_given)
+
+
 def rank() -> int:
     """This process's rank in the job; 0 outside one."""
     return dist.get_rank() if join() else 0

@@ -27,7 +27,7 @@ def shard_module(module: M, specs: Mapping[str, Spec | str], mesh: Mesh, *, sour
     `specs` maps `fnmatch` patterns of names to specs. The first match wins, and the rest is replicated.
     Tied parameters stay one parameter. With `source`, that rank's weights are sent to the others.
     """
-    forms = match_specs(module, specs, mesh, source)
+    forms = _forms(module, specs, mesh, source)
     tensors = dict(named_tensors(module))
     plain = {
         name: (tensors[name], form.layout)
@@ -65,10 +65,8 @@ def tied_names(module: nn.Module) -> dict[str, list[str]]:
     return {aliases[0]: aliases for aliases in names.values()}
 
 
-def match_specs(
-    module: nn.Module, specs: Mapping[str, Spec | str], mesh: Mesh, source: int | None = None
-) -> dict[str, Form]:
-    """The form of each of `module`'s tensors, under its first name."""
+def first_matches(module: nn.Module, specs: Mapping[str, Spec | str]) -> dict[str, Spec | str]:
+    """The spec of each of `module`'s tensors that a pattern matches, under its first name."""
     if not isinstance(module, nn.Module) or not isinstance(specs, Mapping):
         raise TypeError('shard_module takes a module, a dict such as {"*.weight": "S0R"}, and a mesh')
     tensors = dict(named_tensors(module))
@@ -80,12 +78,21 @@ def match_specs(
                 f'pattern "{pattern}" matches no parameter or buffer of {type(module).__name__}.\n'
                 f'  A pattern covers the whole name, and "*" any part of it. The closest names: {", ".join(close)}.'
             )
-    forms = {}
-    for name, aliases in tied_names(module).items():
-        spec = next((specs[pattern] for pattern, names in matches.items() if not names.isdisjoint(aliases)), "...")
+    found = {
+        name: next((specs[pattern] for pattern, names in matches.items() if not names.isdisjoint(aliases)), None)
+        for name, aliases in tied_names(module).items()
+    }
+    return {name: spec for name, spec in found.items() if spec is not None}
+
+
+def _forms(module: nn.Module, specs: Mapping[str, Spec | str], mesh: Mesh, source: int | None) -> dict[str, Form]:
+    chosen, tensors, forms = first_matches(module, specs), dict(named_tensors(module)), {}
+    for name in tied_names(module):
         try:
             tensor = tensors[name]
-            forms[name] = form_for(tensor, spec, mesh, None if isinstance(tensor, ShardedTensor) else source)
+            forms[name] = form_for(
+                tensor, chosen.get(name, "..."), mesh, None if isinstance(tensor, ShardedTensor) else source
+            )
         except ShardingError as error:
             raise ShardingError(f"{name}: {error}") from None
     return forms

@@ -26,11 +26,12 @@ from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, dense_stride, leaves, substitute
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
+from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, placing, watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.decide import describe
 from shardlang.tensor.factories import allocate
-from shardlang.tensor.held import Form, Held
+from shardlang.tensor.held import Form, Held, form_of
 from shardlang.tensor.keys import Key
 from shardlang.tensor.mirrors import current, relaid
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -81,14 +82,21 @@ def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowere
         keys = [key for key in dict.fromkeys(k for node in later for k in node.meta["keys"]) if key in lowering.keys]
         clocks = {id(t._held.clock) for t in given if isinstance(t, ShardedTensor)}
         detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], clocks)]
-        outputs = [lowering.value_of(lowering.env[node]) for node in trace.outputs + saved]
+        results = [lowering.pinned(node, trace.pinned.get(i)) for i, node in enumerate(trace.outputs)]
+        outputs = list(map(lowering.value_of, results + [lowering.env[node] for node in saved]))
     lowered = lowering.finish(outputs + [lowering.keys[key] for key in keys])
     return attrs.evolve(lowered, saved=saved + keys, detached=frozenset(detached))
 
 
 def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like], policy: Policy) -> Lowered:
     """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
-    lowering, made = _Lowering(policy, backward=True), forward.program.outputs
+    tables = _table_layouts(trace, [value.like for value in forward.program.inputs])
+
+    def with_tables(node: fx.Node, call: Call) -> Choice:
+        choice = policy(node, call)
+        return Choice((), (tables[node],)) if node in tables and choice == Choice() else choice
+
+    lowering, made = _Lowering(with_tables, backward=True), forward.program.outputs
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
     wanted = {i: node for i, node in trace.grads.items() if node not in zero}
     inputs_of: dict[fx.Node, list[int]] = {}
@@ -113,6 +121,17 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
         for node in list(inputs_of):
             emit(node)
     return lowering.finish([])
+
+
+def filled(arguments: Any, value: Callable[[fx.Node], Any]) -> Any:
+    """A node's arguments, in ordinary lists and dicts, with the `value` of each node among them."""
+    if isinstance(arguments, fx.Node):
+        return value(arguments)
+    if isinstance(arguments, dict):
+        return {key: filled(item, value) for key, item in arguments.items()}
+    if isinstance(arguments, list) or type(arguments) is tuple:
+        return (list if isinstance(arguments, list) else tuple)([filled(item, value) for item in arguments])
+    return arguments
 
 
 def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
@@ -198,17 +217,24 @@ class _Lowering(watch.Observer):
 
     def replay(self, node: fx.Node, zero: Collection[fx.Node] = ()) -> None:
         op: Any = node.target
-        args, kwargs = self._filled(node.args), self._filled(node.kwargs)
-        terms = [term for term in node.args if term not in zero] if op is aten.add.Tensor and not kwargs else []
+        args, kwargs = filled(node.args, self.env.__getitem__), filled(node.kwargs, self.env.__getitem__)
         if op is operator.getitem:
             self.env[node] = list(leaves(args[0]))[args[1]]
-        elif len(terms) == 1 and _interchangeable(terms[0], node):
-            self.env[node] = self.env[terms[0]]
+        elif term := simplify.kept_term(node, zero):
+            self.env[node] = self.env[term]
         else:
             self.recorder.scopes.forced, self._to_draw = node.meta["scope"], iter(node.meta["keys"])
             spare_generators((args, kwargs), self._stack)
             sharded = any(isinstance(leaf, ShardedTensor) for leaf in leaves((args, kwargs)))
             self.env[node] = self._execute(node, args, kwargs) if sharded else op(*args, **kwargs)
+
+    def pinned(self, node: fx.Node, layout: Layout | None) -> torch.Tensor:
+        tensor = self.env[node]
+        if layout is None or getattr(tensor, "sharding", None) == layout:
+            return tensor
+        return placing.reshard(
+            tensor, form_of(layout, dense_stride(layout.shape, tensor.stride()), tensor.device, DRY), None
+        )
 
     def is_new(self, node: fx.Node) -> bool:
         """Whether nothing will write to the node's value: it is no view, and has no users."""
@@ -294,15 +320,6 @@ class _Lowering(watch.Observer):
         self.steps[node] = call, self.recorder.graph.nodes[-1].strategy
         return result
 
-    def _filled(self, value: Any) -> Any:
-        if isinstance(value, fx.Node):
-            return self.env[value]
-        if isinstance(value, dict):
-            return {key: self._filled(item) for key, item in value.items()}
-        if isinstance(value, list) or type(value) is tuple:
-            return (list if isinstance(value, list) else tuple)(map(self._filled, value))
-        return value
-
     def _value(self, held: Held) -> Value:
         return self._values[id(held.shards if held.plain is None else held.plain)][1]
 
@@ -334,9 +351,13 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return all(have == dense or size <= 1 for have, dense, size in rows)
 
 
-def _interchangeable(term: Any, total: fx.Node) -> bool:
-    """Whether `term` can stand for a sum whose other term is zero."""
-    if not isinstance(term, fx.Node) or any(written_names(user.target) for user in total.users):
-        return False
-    a, b = term.meta["like"], total.meta["like"]
-    return (type(a), a.shape, a.stride, a.dtype) == (type(b), b.shape, b.stride, b.dtype)
+def _table_layouts(trace: Trace, likes: Sequence[Any]) -> dict[fx.Node, Layout]:
+    """An embedding's gradient is not given the table, so it is told the layout of the input that it ends in."""
+    found, ends = {}, [(node, likes[i]) for i, node in trace.grads.items() if isinstance(likes[i], Form)]
+    while ends:
+        node, like = ends.pop()
+        if node.target is aten.embedding_dense_backward.default and node.meta["like"].shape == like.shape:
+            found[node] = like.layout.reduced().with_dtype(node.meta["like"].dtype)
+        elif node.target in (aten.add.Tensor, aten._to_copy.default):
+            ends += [(source, like) for source in node.all_input_nodes]
+    return found

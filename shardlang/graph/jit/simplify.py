@@ -65,3 +65,19 @@ def zeros(trace: Trace, absent: Collection[int]) -> set[fx.Node]:
         elif not zero.isdisjoint(sources) and not any(mark in str(node.target) for mark in _SHAPE_ONLY):
             zero.add(node)
     return zero
+
+
+def kept_term(node: fx.Node, zero: Collection[fx.Node]) -> fx.Node | None:
+    """For a sum of which one term is zero, the other term, if that can stand for it."""
+    terms = (
+        [term for term in node.all_input_nodes if term not in zero] if zero and node.target is aten.add.Tensor else []
+    )
+    if (
+        len(terms) != 1
+        or len(node.all_input_nodes) != 2
+        or node.kwargs
+        or any(written_names(u.target) for u in node.users)
+    ):
+        return None
+    a, b = terms[0].meta["like"], node.meta["like"]
+    return terms[0] if (type(a), a.shape, a.stride, a.dtype) == (type(b), b.shape, b.stride, b.dtype) else None

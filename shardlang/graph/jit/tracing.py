@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError, user_line
+from shardlang.core.layout import Layout
 from shardlang.graph.jit import trees
 from shardlang.graph.jit.captures import Captures
 from shardlang.graph.scopes import Scopes
@@ -47,6 +48,7 @@ class Trace:
     assigned: list[tuple[Any, Any]]
     tangents: dict[int, fx.Node]  # by output
     grads: dict[int, fx.Node]  # by input
+    pinned: dict[int, Layout] = attrs.Factory(dict)  # the layouts that some outputs must be given
 
     def nodes(self, backward: bool) -> list[fx.Node]:
         return [n for n in self.graph.nodes if n.op == "call_function" and n.meta["backward"] == backward]

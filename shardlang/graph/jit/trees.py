@@ -32,6 +32,19 @@ def constants(skeleton: Any) -> Iterator[Any]:
         yield from [detail] if how == "constant" else (leaf for part in parts for leaf in constants(part))
 
 
+def paths(skeleton: Any) -> Iterator[str]:
+    """Where each tensor lies, such as `0.logits`."""
+    if skeleton is None:
+        yield ""
+    elif skeleton[0] != "constant":
+        how, detail, parts = skeleton
+        keys = detail if how == "dict" else detail.context if how == "pytree" else None
+        if not isinstance(keys, list | tuple) or len(keys) != len(parts):
+            keys = [""] if how == "object" else range(len(parts))
+        for key, part in zip(keys, parts, strict=True):
+            yield from (f"{key}.{path}".strip(".") for path in paths(part))
+
+
 def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
     if isinstance(value, torch.Tensor):
         tensors.append(value)

@@ -1,0 +1,203 @@
+"""A module's step, traced once on replicated tensors without data, and priced under any layouts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+
+from shardlang.core.errors import ShardingError
+from shardlang.core.layout import Layout
+from shardlang.core.mesh import Mesh
+from shardlang.core.spec import Spec
+from shardlang.graph.costs import Hardware, Work
+from shardlang.graph.jit import trees
+from shardlang.graph.jit.lookahead import plan_backward, plan_forward
+from shardlang.graph.jit.lowering import Lowered, Policy
+from shardlang.graph.jit.passes import overlap
+from shardlang.graph.jit.program import Compute, Emit, Program, Start, Value
+from shardlang.graph.jit.running import recorded
+from shardlang.graph.jit.simplify import simplify
+from shardlang.graph.jit.tracing import Trace, trace
+from shardlang.graph.recording import Graph, Node, relinked
+from shardlang.plans.planner import plan
+from shardlang.plans.steps import Plan
+from shardlang.rules.strategy import Strategy
+from shardlang.runtime.transport import DRY
+from shardlang.tensor.held import Form, form_of
+from shardlang.tensor.modules import first_matches
+from shardlang.tensor.sharded import ShardedTensor
+
+
+@attrs.frozen
+class Estimate:
+    """What one step costs the busiest rank. Communication is not taken to overlap with compute."""
+
+    seconds: float
+    compute_seconds: float
+    peak: int
+    state: int  # of the peak, the parameters, buffers, gradients and optimizer state
+    received: tuple[int, ...]
+
+
+class Step:
+    """Forward, and in training the backward pass from the first differentiable output, and the optimizer."""
+
+    def __init__(
+        self, module: nn.Module, args: Any, kwargs: Any, mesh: Mesh, training: bool, hardware: Hardware
+    ) -> None:
+        if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
+            raise TypeError("pass a module, a tuple of example inputs and a Mesh")
+        args, kwargs = as_arguments(args), dict(kwargs or {})
+        self.module, self.mesh, self.training, self.hardware = module, mesh, training, hardware
+        devices = [t.device for t in module.parameters()] + [t.device for t in trees.flatten((args, kwargs))[0]]
+        abstract = any(device.type == "meta" for device in devices)
+
+        def replicated(tensor: torch.Tensor) -> Form:
+            device = torch.device("cpu") if abstract else tensor.device
+            return form_of(Layout.whole(tensor.shape, mesh, tensor.dtype), tensor.stride(), device, DRY)
+
+        with torch.set_grad_enabled(training), _FusedOps() if abstract else contextlib.nullcontext():
+            self.trace: Trace = trace(module, args, kwargs, replicated)
+        simplify(self.trace)
+        given = named_inputs(args, kwargs)
+        places = {key: i for i, key in enumerate(dict.fromkeys(map(id, given.values())))}
+        self.inputs = {name: self.trace.inputs[places[id(tensor)]] for name, tensor in given.items()}
+        self.given = {name: tensor.spec for name, tensor in given.items() if isinstance(tensor, ShardedTensor)}
+        owned = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+        self.owned = {n.meta["name"]: n for n in self.trace.inputs[len(places) :] if n.meta["name"] in owned}
+        self.outputs = output_places(self.trace)
+        self.trained = {self.trace.inputs[i] for i in self.trace.grads} & set(self.owned.values())
+
+    def layouts(self, specs: Mapping[str, Any], inputs: Mapping[Any, Any]) -> dict[fx.Node, Layout]:
+        """The layouts of the parameters, buffers and inputs that these name."""
+        named = [(name, self.owned[name], spec) for name, spec in first_matches(self.module, specs).items()]
+        named += [
+            (name, self.inputs[name], spec) for name, spec in checked(self.given | dict(inputs), self.inputs, "input")
+        ]
+        return {node: bound(name, node, spec, self.mesh) for name, node, spec in named}
+
+    def state_bytes(self, node: fx.Node, layout: Layout) -> int:
+        return round(layout.nbytes * (2 + self.hardware.optimizer_states if node in self.trained else 1))
+
+    def price(self, layouts: Mapping[fx.Node, Layout], policy: Policy | None) -> tuple[Estimate, Graph]:
+        """The cost of exactly the programs that `jit` runs."""
+        likes = [n.meta["like"].with_layout(layouts[n]) if n in layouts else n.meta["like"] for n in self.trace.inputs]
+        stages = [forward := plan_forward(self.trace, likes, policy)]
+        results = forward.program.outputs[: len(self.trace.outputs)]
+        if self.trace.grads:
+            first = min(self.trace.tangents)
+            stages.append(plan_backward(self.trace, forward, {first: _reduced(results[first].like)}, policy))
+        graph = self._graph(stages)
+        state = {n: like.layout for n, like in zip(self.trace.inputs, likes, strict=True) if isinstance(like, Form)}
+        compute = sum(node.compute_seconds for node in graph.nodes)
+        compute += sum(self.hardware.update_seconds(state[node].nbytes) for node in self.trained)
+        finishing = [plan(v.like.layout, v.like.layout.reduced()) for v in results if isinstance(v.like, Form)]
+        seconds = sum(t.plan.seconds for stage in stages for t in stage.program.transfers())
+        seconds += sum(map(streaming_seconds, [*stages[-1].owed.values(), *finishing]))
+        held = sum(self.state_bytes(node, layout) for node, layout in state.items())
+        peak = held + _activations([overlap(stage.program) for stage in stages], len(results))
+        received = graph.received or (0,) * self.mesh.size
+        return Estimate(seconds + compute, compute, peak, held, received), graph
+
+    def _graph(self, stages: list[Lowered]) -> Graph:
+        for step in (step for stage in stages for step in stage.program.body):
+            if isinstance(step, Compute) and step.node is not None:
+                layouts = [value.like.layout for value in step.reads + step.makes if isinstance(value.like, Form)]
+                step.node.compute_seconds += self.hardware.seconds(Work.of(step.task, layouts))
+        nodes = [node for stage in stages for node in recorded(stage)]
+        for index, route in stages[-1].owed.items():
+            if route.communicates:
+                name = self.trace.inputs[index].meta["name"]
+                node = Node(0, "reduce_gradients", name.rpartition(".")[0], "", True, params=(name,), plans=[route])
+                nodes.append(attrs.evolve(node, inputs=(route.src,), strategy=Strategy((route,), (route.dst,))))
+        return Graph(relinked({node: attrs.evolve(node) for node in nodes}))
+
+
+def streaming_seconds(route: Plan) -> float:
+    """A plan's time when it shares a bucket, and so a latency, with many others."""
+    links = route.dst.mesh.links
+    return sum(max(s.received) / min(links[a].bandwidth for a in s.axes) for s in route.steps if s.communicates)
+
+
+def as_arguments(args: Any) -> tuple:
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def named_inputs(args: tuple, kwargs: dict) -> dict[str, torch.Tensor]:
+    """Each tensor argument, by its position or its keyword."""
+    tensors, skeleton = trees.flatten((args, kwargs))
+    return dict(zip((path.partition(".")[2] for path in trees.paths(skeleton)), tensors, strict=True))
+
+
+def output_places(traced: Trace) -> dict[str, int]:
+    """Each result's place among the trace's outputs, by its position or its key."""
+    rows = zip(trees.paths(traced.skeleton), traced.places, strict=True)
+    count = len(traced.inputs)
+    return {path[2:] or "0": place - count for path, place in rows if path[0] == "0" and place >= count}
+
+
+def checked(specs: Mapping[Any, Any], known: Mapping[str, Any], what: str) -> list[tuple[str, Any]]:
+    for name in map(str, specs):
+        if name not in known:
+            raise ShardingError(f'there is no {what} "{name}": name one of {", ".join(list(known)[:12]) or "none"}')
+    return [(str(name), spec) for name, spec in specs.items()]
+
+
+def bound(name: str, node: fx.Node, spec: Spec | str, mesh: Mesh) -> Layout:
+    try:
+        return Layout(node.meta["like"].shape, spec, mesh, node.meta["like"].dtype)
+    except ShardingError as error:
+        raise ShardingError(f"{name}: {error}") from None
+
+
+def _reduced(like: Any) -> Any:
+    return like.with_layout(like.layout.reduced()) if isinstance(like, Form) else like
+
+
+def _activations(programs: list[Program], results: int) -> int:
+    """The most memory that the programs' own values take at once. The caller keeps the results."""
+    forward = programs[0]
+    home = dict(zip(programs[-1].inputs, forward.outputs[results:], strict=False)) if len(programs) > 1 else {}
+    counted_apart = {*forward.inputs, *(s.reads[0].memory for s in programs[-1].body if _is_kept_gradient(s))}
+    users: dict[Value, int] = {}
+    now = peak = 0
+
+    def count(value: Value, change: int) -> None:
+        nonlocal now, peak
+        memory = home.get(value.memory, value).memory
+        users[memory] = users.get(memory, 0) + change
+        if users[memory] == (change > 0) and memory not in counted_apart:
+            now += change * memory.nbytes
+            peak = max(peak, now)
+
+    for program in programs:
+        for step, dead in zip(program.body, program.last_uses(), strict=True):
+            early = [t.makes[0] for t in step.transfers] if isinstance(step, Start) else []
+            for value in early or [value for value in step.makes if value not in users or value.base is not None]:
+                count(value, 1)
+            for value in dead:
+                if value.memory in users or value in home or value.memory in home:
+                    count(value, -1)
+    return peak
+
+
+def _is_kept_gradient(step: Any) -> bool:
+    return isinstance(step, Emit) and not getattr(getattr(step.reads[0].like, "layout", None), "pending", ())
+
+
+class _FusedOps(TorchFunctionMode):
+    """A model on the meta device is meant for a GPU, where attention and dropout are single, fused ops."""
+
+    def __torch_function__(self, fn: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if fn is nn.functional.scaled_dot_product_attention:
+            return fn(*args[:4], **dict(zip(["is_causal"], args[5:], strict=False)), **kwargs | {"dropout_p": 0.0})
+        if fn is nn.functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return fn(*args, **kwargs)

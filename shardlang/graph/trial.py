@@ -1,0 +1,57 @@
+"""One op, run without data on other layouts: what it would send, compute and return."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import _torch
+from shardlang.core.errors import FallbackWarning
+from shardlang.core.layout import Layout
+from shardlang.graph.costs import Work
+from shardlang.plans.steps import Plan
+from shardlang.rules.call import Call, Operand, leaves, substitute
+from shardlang.rules.strategy import Strategy
+from shardlang.runtime.transport import DRY
+from shardlang.tensor import dispatch, watch
+from shardlang.tensor.held import Held, form_of
+from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.task import Task
+
+
+@attrs.define(eq=False)
+class Outcome(watch.Observer):
+    backward: bool
+    results: tuple[Layout, ...] = ()
+    plans: list[Plan] = attrs.Factory(list)  # those that communicate
+    work: list[Work] = attrs.Factory(list)
+    strategy: Strategy | None = None  # the first that was chosen
+
+    def chose(self, strategy: Strategy) -> None:
+        self.strategy = self.strategy or strategy
+
+    def moving(self, plan: Plan, explicit: bool) -> None:
+        self.plans += [plan] * plan.communicates
+
+    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
+        self.work.append(Work.of(task, [held.form.layout for held in (*operands, *results)]))
+
+
+def trial(
+    call: Call, layouts: Sequence[Layout], wants: tuple[Layout | None, ...] = (), backward: bool = False
+) -> Outcome:
+    given, outcome = iter(layouts), Outcome(backward)
+
+    def dry(operand: Operand) -> ShardedTensor:
+        return wrap(Held(form_of(next(given), operand.stride, operand.device, DRY), []))
+
+    args, kwargs = substitute((call.args, call.kwargs), Operand, dry)
+    with watch.watching(outcome, alone=True), _torch.without_modes(), torch.no_grad():
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch.random.fork_rng([]):
+            result = dispatch.execute(call.op, args, kwargs, wants)
+        outcome.results = tuple(leaf.sharding for leaf in leaves(result) if isinstance(leaf, ShardedTensor))
+    return outcome
