@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
@@ -92,7 +93,8 @@ def measure(mesh: Mesh) -> tuple[Mesh, Hardware]:
         for count in (1, 1 << 20):
             x = zeros((count * size,), f"S{{{axis}}}", mesh)
             jobs.append(x.full)
-    rows = transport.share(mesh, "measure", lambda times=[_time(job, device) for job in jobs]: times)  # type: ignore[misc]
+    times = [_time(job, device) for job in jobs]
+    rows = transport.share(mesh, "measure", lambda: times)
     product, sweep, *gathers = map(max, zip(*rows, strict=True))
     links = [
         Link(small, max(size - 1, 1) * (4 << 20) / max(large - small, large / 2))
@@ -107,4 +109,4 @@ def _time(job: Callable[[], Any], device: torch.device) -> float:
         job()
         torch.get_device_module(device).synchronize()
         stamps.append(time.perf_counter())
-    return statistics.median(b - a for a, b in zip(stamps, stamps[1:], strict=False))
+    return statistics.median(b - a for a, b in itertools.pairwise(stamps))

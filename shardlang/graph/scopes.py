@@ -60,7 +60,9 @@ class Scopes:
             for name, parameter in module.named_parameters(prefix):
                 if isinstance(parameter, ShardedTensor):
                     self.names.setdefault(parameter._held, name)
-        self._stack.append(self._paths[module])
+        # A module that several layers share counts toward the one that calls it.
+        path, caller = self._paths[module], self._stack[-1] if self._stack else ""
+        self._stack.append(path if not caller or path.startswith(f"{caller}.") else caller)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._stack:

@@ -145,11 +145,24 @@ class Call:
 
 
 def fake_run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    def fake(operand: Operand) -> torch.Tensor:
-        return torch.empty_strided(operand.shape, operand.stride, dtype=operand.dtype, device=operand.device)
+    """What `fn` returns on one device. Layouts play no part in that, so calls that differ in them share it."""
+    described = substitute((args, kwargs), Operand, lambda o: Result(o.shape, o.stride, o.dtype, o.device))
+    return _fake_run(fn, _ByText(repr(described), described), torch.get_default_dtype())
+
+
+@attrs.frozen
+class _ByText:
+    text: str
+    value: Any = attrs.field(eq=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fake_run(fn: Callable[..., Any], arguments: _ByText, default: torch.dtype) -> Any:
+    def fake(like: Result) -> torch.Tensor:
+        return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
 
     with _torch.faking():
-        args, kwargs = substitute((args, kwargs), Operand, fake)
+        args, kwargs = substitute(arguments.value, Result, fake)
         return substitute(fn(*args, **kwargs), torch.Tensor, Result.of)
 
 

@@ -29,6 +29,7 @@ from shardlang.graph.auto.step import Estimate
 VERSION = 1
 MAX_BYTES = 8 << 20
 _SECTIONS = ("specs", "inputs", "outputs", "nodes", "estimate")
+_HEADER = ("mesh", "ranks", "links")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _LINE = re.compile(rf"({_QUOTED}|'[^']*'|[^=:,\t]+)\s*[=:,\t](.*)|(\S+)\s+(.*)")
 
@@ -47,9 +48,8 @@ def write(mesh: Mesh, sections: Mapping[str, Any], estimate: Estimate | None, ga
     for title, entries in sections.items():
         lines += ["", f"[{title}]"] if entries or (title == "nodes" and entries is not None) else []
         for name, value in (entries or {}).items():
-            lines.append(
-                f"{name if re.fullmatch(r'[A-Za-z0-9_.*][A-Za-z0-9_.*# ]*', name) and ' #' not in name else json.dumps(name)} = {value}"
-            )
+            bare = re.fullmatch(r"[\w.* ]+(#[0-9]+)?", name) and name.lower() not in _HEADER
+            lines.append(f"{name if bare else json.dumps(name)} = {value}")
     return "\n".join(lines) + "\n"
 
 
@@ -95,7 +95,12 @@ def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
                 entries.setdefault(section, {})
             elif match := _LINE.fullmatch(line):
                 name, value = _unquoted(match[1] or match[3]), _unquoted(match[2] or match[4] or "")
-                header = section == "specs" and not entries["specs"] and name.lower() in ("mesh", "ranks", "links")
+                header = (
+                    section == "specs"
+                    and not entries["specs"]
+                    and line.lower().startswith(_HEADER)
+                    and name.lower() in _HEADER
+                )
                 earlier = entries["header" if header else section].setdefault(
                     name.lower() if header else name, (number, value)
                 )

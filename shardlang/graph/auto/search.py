@@ -108,8 +108,9 @@ def _within(budget: int | None, least: float, attempt: Callable[[float | None], 
             break
         allowed = max(modelled * budget / solution.peak * 0.99, least) if remaining > 1 else least
     raise ShardingError(
-        f"no specs fit the model in {format_bytes(budget or 0)} a rank on {solution.mesh}: the smallest budget that does is "
-        f"{solution.peak} bytes ({format_bytes(solution.peak)}).\n  Raise memory, or use more ranks or a smaller batch."
+        f"no specs fit the model in {format_bytes(budget or 0)} a rank on {solution.mesh}: "
+        f"the smallest budget that does is {solution.peak} bytes ({format_bytes(solution.peak)}).\n"
+        "  Raise memory, or use more ranks or a smaller batch."
     )
 
 

@@ -9,6 +9,7 @@ makes the linear relaxation nearly exact.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ def solve(costs: Costs, budget: float | None, time_limit: float, gap: float = GA
         high.extend([upper] * rows)
         return len(low) - rows
 
-    columns = [np.arange(a, b) for a, b in zip(starts, starts[1:], strict=False)]
+    columns = [np.arange(a, b) for a, b in itertools.pairwise(starts)]
     entries += [(constrain(1, 1), own, 1.0) for own in columns]
     width = count + 1
     for (u, v), table in costs.pairs.items():  # choices with equal rows or columns share their part of the matrix
