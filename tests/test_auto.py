@@ -153,9 +153,9 @@ def test_it_finds_fused_qkv_whole_groups_of_heads_and_sequence_parallelism():
     options = {"kwargs": {"input_ids": ids, "labels": ids.clone(), "use_cache": False}}
     with torch.device("meta"):
         gpt2 = models.build("gpt2", hidden_size=4096, num_attention_heads=64)
-        smollm = models.build("smollm", hidden_size=4608)
+        smollm = models.build("smollm", hidden_size=63 * 64, num_attention_heads=63, num_key_value_heads=21)
     assert sl.auto_shard(gpt2, (), mesh, **options).specs["transformer.h.*.attn.c_attn.weight"] == "R(3*S0)"
-    assert sl.auto_shard(smollm, (), mesh, **options).specs["model.layers.*.self_attn.q_proj.weight"] == "(S0*1536)R"
+    assert sl.auto_shard(smollm, (), mesh, **options).specs["model.layers.*.self_attn.q_proj.weight"] == "(S0*192)R"
     block = nn.Sequential(nn.LayerNorm(16), *mlp(16, 64))
     assert sl.auto_shard(block, (torch.empty(1, 1 << 16, 16, device="meta"),), mesh).inputs == {"0": "RS0R"}
 

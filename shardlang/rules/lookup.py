@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,6 +47,15 @@ def written_names(op: Any) -> list[str]:
     formal = _torch.schema(op).arguments if isinstance(op, _torch.OpOverload) else ()
     written = [argument.name for argument in formal if argument.alias_info and argument.alias_info.is_write]
     return written + _STATISTICS if op in _UNDECLARED else written
+
+
+def written_leaves(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What a call writes to."""
+    if not (names := written_names(op)):
+        return []
+    named = dict(zip((formal.name for formal in _torch.schema(op).arguments), args, strict=False)) | kwargs
+    values = [named.get(name) for name in names]
+    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
 
 
 def is_view(op: Any) -> bool:

@@ -26,7 +26,7 @@ from shardlang.graph.auto.step import Step, streaming_seconds
 from shardlang.graph.costs import PRODUCTS, neutral_name
 from shardlang.graph.jit.lowering import Choice, filled
 from shardlang.graph.jit.simplify import kept_term, zeros
-from shardlang.graph.jit.tracing import operands_of
+from shardlang.graph.jit.tracing import operands_of, other_arguments
 from shardlang.graph.trial import Outcome, trial
 from shardlang.plans.planner import plan
 from shardlang.rules.binding import Binding
@@ -144,7 +144,7 @@ class Problem:
             call = Call(node.target, filled(node.args, form), filled(node.kwargs, form))
             return _Kind(call, binding_of(call), node.meta["backward"])
 
-        others = repr(fx.node.map_arg((node.args, node.kwargs), lambda _: None))
+        others = other_arguments(node)
         return self._cached((node.target, others, node.meta["backward"], *map(form, operands_of(node))), make)
 
     def _name(self, node: fx.Node) -> Hashable:

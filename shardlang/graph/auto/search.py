@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+import gc
 import glob
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 from torch import fx, nn
 
+from shardlang import recipes
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -31,8 +34,22 @@ from shardlang.tensor.modules import tied_names
 Specs = Mapping[Any, Spec | str]
 ROUNDS = 4  # of solving, for the linear model of memory to meet the program's true peak
 QUIET_SECONDS = 2.0
+SMALL_GRAPH = 3000  # ops
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes millions of small objects that stay alive, and looking for cycles among them is slow."""
+    resume = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if resume:
+            gc.enable()
+
+
+@_without_collection()
 def auto_shard(
     module: nn.Module,
     args: Any,
@@ -71,7 +88,14 @@ def auto_shard(
         say(str(found).splitlines()[0])
         return found, problem.costs.memory_of(answer.chosen)
 
-    solution = _within(budget, solver.smallest(problem.costs), attempt)
+    candidates = [_within(budget, solver.smallest(problem.costs), attempt)]
+    # The search's model of memory is linear, so near the budget it can miss a plan that fits.
+    if budget and (
+        candidates[0].peak > budget or (candidates[0].peak > budget / 2 and len(step.trace.graph.nodes) < SMALL_GRAPH)
+    ):
+        say("pricing the standard plans")
+        candidates += _standard(step, base, pinned)
+    solution = _best(candidates, budget)
     if runs_here(mesh):  # a time limit can stop the ranks at different answers
         texts = transport_for(mesh).share(mesh, "auto_shard", solution.text)
         if texts and texts[0] != solution.text():
@@ -79,6 +103,7 @@ def auto_shard(
     return solution
 
 
+@_without_collection()
 def price(
     module: nn.Module,
     args: Any,
@@ -98,18 +123,42 @@ def price(
 
 
 def _within(budget: int | None, least: float, attempt: Callable[[float | None], tuple[Solution, float]]) -> Solution:
-    """Solve, and tighten the model's budget by as much as the true peak is over."""
+    """Solve, and tighten the model's budget by as much as the true peak is over. The last try takes the least."""
     allowed = budget and max(budget, least)
-    for remaining in reversed(range(ROUNDS + 1)):
+    for remaining in reversed(range(ROUNDS)):
         solution, modelled = attempt(allowed)
-        if budget is None or solution.peak <= budget:
-            return solution
-        if allowed == least:
+        if budget is None or solution.peak <= budget or allowed == least:
             break
-        allowed = max(modelled * budget / solution.peak * 0.99, least) if remaining > 1 else least
+        allowed = max(modelled - (solution.peak - budget) - budget / 100, least) if remaining > 1 else least
+    return solution
+
+
+def _standard(step: Step, base: Solution, pinned: Mapping[fx.Node, Layout]) -> Iterator[Solution]:
+    """The usual hand-written plans: data parallel, fully sharded, and Megatron's for a known family."""
+    axes, config = list(range(step.mesh.ndim)), getattr(step.module, "config", None)
+
+    def rows(tensors: Mapping[str, fx.Node], over: list[int]) -> dict[str, str]:
+        spec = f"S{{{','.join(map(str, over))}}}..."
+        return {glob.escape(name): spec for name, node in tensors.items() if over and node.meta["like"].ndim}
+
+    weights = {name: node for name, node in step.owned.items() if node.meta["parameter"]}
+    plans = [({}, axes), (rows(weights, axes), axes)]
+    if getattr(config, "model_type", None) in recipes.FAMILIES:
+        plans += [(recipes.specs_for(config, axes[-1], other), axes[:-1]) for other in (None, *axes[:-1][:1])]
+    for specs, over in plans:
+        with contextlib.suppress(ShardingError):  # a recipe may not fit an altered model
+            layouts = {node: node.meta["like"].layout for node in (*step.owned.values(), *step.inputs.values())}
+            layouts |= step.layouts(specs, rows(step.inputs, over)) | dict(pinned)
+            yield _priced(step, attrs.evolve(_stated(step, base, layouts, {}), nodes=None))
+
+
+def _best(candidates: list[Solution], budget: int | None) -> Solution:
+    if fitting := [found for found in candidates if budget is None or found.peak <= budget]:
+        return attrs.evolve(min(fitting, key=lambda found: found.seconds), gap=candidates[0].gap)
+    least = min(found.peak for found in candidates)
     raise ShardingError(
-        f"no specs fit the model in {format_bytes(budget or 0)} a rank on {solution.mesh}: "
-        f"the smallest budget that does is {solution.peak} bytes ({format_bytes(solution.peak)}).\n"
+        f"no specs fit the model in {format_bytes(budget or 0)} a rank on {candidates[0].mesh}: "
+        f"the smallest budget that does is {least} bytes ({format_bytes(least)}).\n"
         "  Raise memory, or use more ranks or a smaller batch."
     )
 

@@ -117,6 +117,13 @@ class Solution:
         else:
             Path(path).write_text(self.text(), "utf-8")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False) | {"graph": None}  # a graph is too deep to pickle
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
+
     def text(self) -> str:
         sections = {"specs": self.specs, "inputs": self.inputs, "outputs": self.outputs, "nodes": self.nodes}
         return files.write(self.mesh, sections, self.estimate, self.gap)

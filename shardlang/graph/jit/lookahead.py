@@ -20,7 +20,7 @@ from torch import fx
 from shardlang.core.layout import Layout
 from shardlang.graph.jit.lowering import Choice, Lowered, Policy, lower_backward, lower_forward, propagating
 from shardlang.graph.jit.passes import tidy
-from shardlang.graph.jit.tracing import Like, Trace, operands_of
+from shardlang.graph.jit.tracing import Like, Trace, operands_of, other_arguments
 from shardlang.plans.planner import plan
 from shardlang.rules.binding import Binding
 from shardlang.rules.call import Call
@@ -66,7 +66,7 @@ class _Thrift:
     def __call__(self, node: fx.Node, call: Call) -> Choice:
         if is_view(call.op) or written_names(call.op):
             return Choice()
-        key = (call.op, call.operands, repr(fx.node.map_arg((node.args, node.kwargs), lambda _: None)))
+        key = (call.op, call.operands, other_arguments(node))
         if key not in self._known:
             binding = binding_of(call)
             self._known[key] = Choice() if binding is None else self._choose(binding, call)

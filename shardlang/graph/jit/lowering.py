@@ -24,7 +24,7 @@ from shardlang.graph.scopes import Scope
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, dense_stride, leaves, substitute
-from shardlang.rules.lookup import is_view, written_names
+from shardlang.rules.lookup import is_view, written_leaves, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, placing, watch
@@ -112,11 +112,10 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
             lowering.given(item, value.like)
         for i, node in trace.tangents.items():
             lowering.tangent(node, tangents.get(i), made[i].like)
-        nodes = trace.nodes(backward=True)
-        last_write = max((i for i, node in enumerate(nodes) if written_names(node.target)), default=-1)
-        for i, node in enumerate(nodes):
+        written = simplify.written(trace.nodes(backward=True))
+        for node in trace.nodes(backward=True):
             lowering.replay(node, zero)
-            if i >= last_write or lowering.is_new(node):
+            if simplify.base(node) not in written:
                 emit(node)
         for node in list(inputs_of):
             emit(node)
@@ -236,13 +235,6 @@ class _Lowering(watch.Observer):
             tensor, form_of(layout, dense_stride(layout.shape, tensor.stride()), tensor.device, DRY), None
         )
 
-    def is_new(self, node: fx.Node) -> bool:
-        """Whether nothing will write to the node's value: it is no view, and has no users."""
-        source: Any = node
-        while is_view(source.target) and len(source.users) <= (source is not node):
-            source = source.args[0]
-        return not node.users and not is_view(source.target) and len(source.users) <= (source is not node)
-
     def emit(self, index: int, node: fx.Node, like: Any) -> None:
         """A gradient's memory becomes its input's, so it must be dense and shared with nothing."""
         grad = self.env[node]
@@ -294,8 +286,7 @@ class _Lowering(watch.Observer):
 
     def plain(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, _torch.FakeTensor)]
-        named = dict(zip((formal.name for formal in _torch.schema(op).arguments), args, strict=False)) | kwargs
-        targets = [id(leaf) for name in written_names(op) for leaf in leaves(named.get(name))]
+        targets = list(map(id, written_leaves(op, args, kwargs)))
         reads, slots = tuple(self._values[id(t)][1] for t in tensors), itertools.count()
         new = {i: t for i, t in enumerate(leaves(result)) if isinstance(t, torch.Tensor) and id(t) not in targets}
         makes = tuple(self._name(t, Value(like_of(t), reads[0] if is_view(op) else None)) for t in new.values())

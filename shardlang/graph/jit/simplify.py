@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
-from shardlang.graph.jit.tracing import Trace
-from shardlang.rules.lookup import is_view, written_names
+from shardlang import _torch
+from shardlang.graph.jit.tracing import Trace, operands_of, other_arguments
+from shardlang.rules.lookup import functional_twin, is_view, out_names, written_leaves, written_names
+from shardlang.tensor.held import Form
 
 aten = torch.ops.aten
 _SHAPE_ONLY = ("_like", "new_")
 
 
 def simplify(trace: Trace) -> None:
-    """Drop the views that change nothing, and make equal views one, so that their moves can be shared."""
+    """Drop the views that change nothing. Make equal views one, so that their moves can be shared, and
+    equal plain tensors, such as the mask that each layer makes."""
     if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in trace.graph.nodes):
         return
     seen: dict[Any, fx.Node] = {}
     replaced: dict[fx.Node, fx.Node] = {}
-    for node in list(trace.graph.nodes):
-        if is_view(node.target) and "like" in node.meta:
-            key = (node.target, node.args[0], repr((node.args[1:], node.kwargs)), node.meta["backward"])
+    changing = {base(node) for node in (*trace.outputs, *trace.grads.values())} | written(trace.graph.nodes)
+    for node in [node for node in trace.graph.nodes if node.op == "call_function" and "like" in node.meta]:
+        if is_view(node.target) or (
+            _is_plain_and_pure(node) and changing.isdisjoint(map(base, [node, *node.all_input_nodes]))
+        ):
+            key = (node.target, *operands_of(node), other_arguments(node), node.meta["backward"])
             same = _original(node) or seen.setdefault(key, node)
             if same is not node:
                 replaced[node] = same
@@ -38,8 +44,37 @@ def simplify(trace: Trace) -> None:
             trace.graph.erase_node(node)
 
 
+def base(node: Any) -> fx.Node:
+    """The node that made the memory of this one's value."""
+    while is_view(op := (node.args[0] if node.target is operator.getitem else node).target) or (
+        functional_twin(op) and not out_names(op)
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def written(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    return {
+        base(target)
+        for node in nodes
+        for target in written_leaves(node.target, node.args, node.kwargs)
+        if target is not None
+    }
+
+
+def _is_plain_and_pure(node: fx.Node) -> bool:
+    op: Any = node.target
+    if (
+        isinstance(node.meta["like"], Form)
+        or not isinstance(op, _torch.OpOverload)
+        or op is aten.lift_fresh_copy.default
+    ):
+        return False
+    return op.namespace == "aten" and not written_names(op) and torch.Tag.nondeterministic_seeded not in op.tags
+
+
 def _original(node: fx.Node) -> fx.Node | None:
-    source: Any = node.args[0]
+    source: Any = node.args[0] if node.args else None
     if node.target in (aten.detach.default, aten.alias.default):
         return source
     if node.target is aten.t.default and source.target is aten.t.default:
@@ -50,17 +85,12 @@ def _original(node: fx.Node) -> fx.Node | None:
 
 def zeros(trace: Trace, absent: Collection[int]) -> set[fx.Node]:
     """The backward nodes that are zero because the outputs `absent` got no gradient: it is linear in those."""
-    written = set()
-    for node in trace.nodes(backward=True):
-        target: Any = node.args[0] if written_names(node.target) else None
-        while isinstance(target, fx.Node):
-            written.add(target)
-            target = target.args[0] if is_view(target.target) or target.target is operator.getitem else None
+    targets = written(trace.nodes(backward=True))
     zero = {node for i, node in trace.tangents.items() if i in absent}
     live = set(trace.tangents.values()) - zero
     for node in trace.nodes(backward=True):
         sources = node.all_input_nodes
-        if not live.isdisjoint(sources) or node in written:
+        if not live.isdisjoint(sources) or base(node) in targets:
             live.add(node)
         elif not zero.isdisjoint(sources) and not any(mark in str(node.target) for mark in _SHAPE_ONLY):
             zero.add(node)

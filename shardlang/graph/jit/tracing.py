@@ -61,6 +61,11 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
     return found
 
 
+def other_arguments(node: fx.Node) -> str:
+    """A text that is equal for two calls of an op if all but their tensors are."""
+    return repr(fx.node.map_arg((node.args, node.kwargs), lambda _: "tensor"))
+
+
 def like_of(tensor: torch.Tensor) -> Like:
     if isinstance(tensor, ShardedTensor):
         return current(tensor._held).form.on(DRY)
