@@ -1,8 +1,9 @@
 """shardlang: a functional sharding language for PyTorch."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
+from shardlang import recipes
 from shardlang.core import constants
 from shardlang.core.constants import *  # noqa: F403
 from shardlang.core.errors import FallbackWarning, RankError, ShardingError
@@ -56,12 +57,15 @@ __all__ = [
     "defer_gradients",
     "device",
     "empty",
+    "from_device_mesh",
+    "from_dtensor",
     "from_local",
     "from_shards",
     "full",
     "is_padded",
     "jit",
     "launch",
+    "load",
     "measure",
     "ones",
     "pad",
@@ -71,31 +75,44 @@ __all__ = [
     "rand",
     "randn",
     "rank",
+    "recipes",
     "record",
     "recover_broadcast",
     "register_rule",
     "register_state_dict_hooks",
+    "save",
     "shard",
     "shard_module",
     "sharded_op",
+    "show",
     "strategies",
     "strict",
+    "to_device_mesh",
+    "to_dtensor",
     "unpad",
     "zeros",
 ]
 __all__ += constants.__all__
 
+# These import large parts of PyTorch or an extra, so they are loaded on first use.
 _LAZY = {
-    "save load": "interop.checkpoint",
-    "to_dtensor from_dtensor to_device_mesh from_device_mesh": "interop.dtensor",
+    "save": "interop.saving",
+    "load": "interop.loading",
     "show": "display",
+    **dict.fromkeys(["to_dtensor", "from_dtensor", "to_device_mesh", "from_device_mesh"], "interop.dtensor"),
 }
+if TYPE_CHECKING:
+    from shardlang import display as display
+    from shardlang import testing as testing
+    from shardlang.display import show
+    from shardlang.interop.dtensor import from_device_mesh, from_dtensor, to_device_mesh, to_dtensor
+    from shardlang.interop.loading import load
+    from shardlang.interop.saving import save
+else:
 
-
-def __getattr__(name: str) -> Any:
-    if name in ("testing", "display", "recipes"):
-        return importlib.import_module(f"shardlang.{name}")
-    for names, module in _LAZY.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"shardlang.{module}"), name)
-    raise AttributeError(f"module 'shardlang' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in ("testing", "display"):
+            return importlib.import_module(f"shardlang.{name}")
+        if name in _LAZY:
+            return getattr(importlib.import_module(f"shardlang.{_LAZY[name]}"), name)
+        raise AttributeError(f"module 'shardlang' has no attribute {name!r}")

@@ -223,3 +223,21 @@ def tree_open(value: Any) -> tuple[list[Any], Any] | None:
     """The children of a pytree node, and what `tree_unflatten` needs to rebuild it; None for a leaf."""
     children, spec = tree_flatten(value, is_leaf=lambda child: child is not value)
     return None if spec.is_leaf() else (children, spec)
+
+
+# What `torch.distributed.checkpoint` pickles, besides the classes of its `metadata` module.
+CHECKPOINT_GLOBALS = {
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+}
+
+
+def storage_info() -> Any:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo
+
+
+def storage_record_offset(file: Any) -> int:
+    """Where the data starts in a file that `torch.save` made of one tensor."""
+    return torch._C.PyTorchFileReader(file).get_record_offset("data/0")

@@ -125,8 +125,7 @@ def test_real_ranks_agree_on_a_solution_whose_peak_is_within_a_fifth_of_the_meas
             state = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values() if t.ndim)]
             allocations.add(t.detach().local for t in state)
             with following:
-                for _ in range(2):
-                    run(**batch).loss.backward()
+                run(**batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         peaks = [None] * 4

@@ -71,6 +71,13 @@ def pad_like(value: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def unpad_like(value: Any, model: torch.Tensor) -> Any:
+    """A view of `value` without `model`'s padding, if it has `model`'s shape."""
+    for dim, length in _origins(model).items() if getattr(value, "shape", None) == model.shape else ():
+        value = value.narrow(dim, 0, length)
+    return value
+
+
 def carry(source: torch.Tensor, result: T) -> T:
     """Give `result`, a new tensor with `source`'s shape and values, the same original lengths."""
     return _marked(result, _origins(source)) if is_padded(source) else result

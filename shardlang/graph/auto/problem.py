@@ -37,6 +37,7 @@ from shardlang.runtime.transport import DRY
 from shardlang.tensor.decide import binding_of
 from shardlang.tensor.held import Form, form_of
 
+_TIE_BREAK = 1e-3  # cutting a whole input is free, but one that arrives cut is better
 _HEAVY = (*PRODUCTS, "attention", "attention_backward", "convolution", "convolution_backward")
 _HEAVY += ("embedding", "embedding_dense_backward")
 
@@ -184,6 +185,7 @@ class Problem:
 
         table = self._tables[node] = self._cached((self._name(node), pinned, like, free), make)
         self.costs.memory[table.variable] += [self.step.state_bytes(node, layout) for layout in table.layouts]
+        self.costs.seconds[table.variable] += _TIE_BREAK * table.nbytes / self.step.hardware.bandwidth
         if node in self.step.trained:
             self.costs.seconds[table.variable] += self.step.hardware.update_seconds(1) * table.nbytes
 

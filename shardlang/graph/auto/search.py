@@ -142,7 +142,7 @@ def _standard(step: Step, base: Solution, pinned: Mapping[fx.Node, Layout]) -> I
         return {glob.escape(name): spec for name, node in tensors.items() if over and node.meta["like"].ndim}
 
     weights = {name: node for name, node in step.owned.items() if node.meta["parameter"]}
-    plans = [({}, axes), (rows(weights, axes), axes)]
+    plans = [({}, axes), (rows(weights, axes), axes), (rows(step.owned, axes), axes)]
     if getattr(config, "model_type", None) in recipes.FAMILIES:
         plans += [(recipes.specs_for(config, axes[-1], other), axes[:-1]) for other in (None, *axes[:-1][:1])]
     for specs, over in plans:

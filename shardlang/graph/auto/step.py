@@ -29,6 +29,7 @@ from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
+from shardlang.tensor.grads import BUCKET_BYTES, MAX_FLIGHTS
 from shardlang.tensor.held import Form, form_of
 from shardlang.tensor.modules import first_matches
 from shardlang.tensor.sharded import ShardedTensor
@@ -101,7 +102,8 @@ class Step:
         seconds = sum(t.plan.seconds for stage in stages for t in stage.program.transfers())
         seconds += sum(map(streaming_seconds, [*stages[-1].owed.values(), *finishing]))
         held = sum(self.state_bytes(node, layout) for node, layout in state.items())
-        peak = held + _activations([overlap(stage.program) for stage in stages], len(results))
+        activations = _activations([overlap(stage.program) for stage in stages], len(results))
+        peak = held + max(activations, _staging([r.src.nbytes for r in stages[-1].owed.values() if r.communicates]))
         received = graph.received or (0,) * self.mesh.size
         return Estimate(seconds + compute, compute, peak, held, received), graph
 
@@ -185,6 +187,11 @@ def _activations(programs: list[Program], results: int) -> int:
                 if value.memory in users or value in home or value.memory in home:
                     count(value, -1)
     return peak
+
+
+def _staging(gradients: list[int]) -> int:
+    """About the most memory that gradients take on their way: as they were made, and in their buckets."""
+    return 2 * min(sum(gradients), max(BUCKET_BYTES, MAX_FLIGHTS * max(gradients, default=0)))
 
 
 def _is_kept_gradient(step: Any) -> bool:

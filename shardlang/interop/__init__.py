@@ -1,0 +1,1 @@
+"""Interop: checkpoints, safetensors and DTensor."""
