@@ -6,20 +6,24 @@ import contextlib
 import os
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import attrs
+import torch
 
+import shardlang
+from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.core.units import format_bytes
 from shardlang.graph.scopes import Scope, Scopes
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import leaves
+from shardlang.rules.call import Call, leaves
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
+from shardlang.tensor.decide import describe
 from shardlang.tensor.held import Held
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -45,6 +49,11 @@ class Node:
     fallback: bool = False
     allocated: int = 0  # the bytes of its new results, on the fullest rank
     compute_seconds: float = 0.0  # by the roofline, in a graph that was priced
+    # Enough to run it again without data. A parameter's value is its name, and any other is just an identity.
+    call: Call | None = None
+    plain: tuple[int, ...] = ()  # the operands that were plain tensors
+    reads: tuple[Hashable, ...] = ()
+    makes: tuple[Hashable, ...] = ()
 
     def cause(self, plan: Plan) -> str:
         """Why one of its plans ran."""
@@ -86,9 +95,7 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a report (`.html`), the op graph (`.dot`) or the data (`.json`)."""
-        import shardlang
-
-        shardlang.display.save(self, path)  # type: ignore[attr-defined]
+        shardlang.display.save(self, path)
 
     def __repr__(self) -> str:
         counts: Counter[tuple[str, ...]] = Counter()
@@ -121,6 +128,7 @@ class Recorder(watch.Observer):
 
     def __init__(self) -> None:
         self.graph, self.scopes = Graph(), Scopes()
+        self.values: weakref.WeakKeyDictionary[Held, Hashable] = weakref.WeakKeyDictionary()
         self._open: Node | None = None
         self._depth = 0
         self._chosen: Strategy | None = None
@@ -135,6 +143,7 @@ class Recorder(watch.Observer):
             before = [(tensor._held, tensor._held.clock[0]) for tensor in operands]
             node = self._open = self._node(str(op), self.scopes.here())
             self._chosen, self._local = None, []
+            self._describe(node, op, args, kwargs)
         self._depth += 1
         try:
             result = proceed(op, args, kwargs)
@@ -171,6 +180,12 @@ class Recorder(watch.Observer):
         """The op that is running, or else the last one."""
         return self._open or next(reversed(self.graph.nodes), None)
 
+    def _describe(self, node: Node, op: Any, args: tuple, kwargs: dict) -> None:
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if isinstance(op, _torch.OpOverload) and all(tensor.layout == torch.strided for tensor in tensors):
+            node.call = describe(op, args, kwargs, [getattr(tensor, "_held", tensor) for tensor in tensors])
+            node.plain = tuple(i for i, tensor in enumerate(tensors) if not isinstance(tensor, ShardedTensor))
+
     def _node(self, op: str, scope: Scope) -> Node:
         return Node(-1, op, *scope)
 
@@ -187,6 +202,10 @@ class Recorder(watch.Observer):
         ]
         node.params = tuple(dict.fromkeys(filter(None, read)))
         node.inputs = tuple(held.form.layout for held, _ in before)
+        node.reads = tuple(
+            self.values.setdefault(held, name or object()) for name, (held, _) in zip(read, before, strict=True)
+        )
+        node.makes = tuple(self.values.setdefault(held, object()) for held in results)
         layouts = tuple(held.form.layout for held in results)
         plans = self._chosen.plans if self._chosen else tuple(map(self._plan_from, node.inputs))
         node.strategy = Strategy(plans, layouts, self._chosen.placement if self._chosen else None)

@@ -41,15 +41,22 @@ class Outcome(watch.Observer):
         self.work.append(Work.of(task, [held.form.layout for held in (*operands, *results)]))
 
 
+def on_blanks(call: Call, operands: Sequence[Layout | Held]) -> tuple[tuple, dict]:
+    """The call's arguments, with a tensor without data for each operand."""
+    given = iter(operands)
+
+    def blank(operand: Operand) -> ShardedTensor:
+        x = next(given)
+        return wrap(x if isinstance(x, Held) else Held(form_of(x, operand.stride, operand.device, DRY), []))
+
+    return substitute((call.args, call.kwargs), Operand, blank)
+
+
 def trial(
     call: Call, layouts: Sequence[Layout], wants: tuple[Layout | None, ...] = (), backward: bool = False
 ) -> Outcome:
-    given, outcome = iter(layouts), Outcome(backward)
-
-    def dry(operand: Operand) -> ShardedTensor:
-        return wrap(Held(form_of(next(given), operand.stride, operand.device, DRY), []))
-
-    args, kwargs = substitute((call.args, call.kwargs), Operand, dry)
+    outcome = Outcome(backward)
+    args, kwargs = on_blanks(call, layouts)
     with watch.watching(outcome, alone=True), _torch.without_modes(), torch.no_grad():
         with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch.random.fork_rng([]):
             result = dispatch.execute(call.op, args, kwargs, wants)

@@ -191,7 +191,7 @@ def _activations(programs: list[Program], results: int) -> int:
 
 def _staging(gradients: list[int]) -> int:
     """About the most memory that gradients take on their way: as they were made, and in their buckets."""
-    return 2 * min(sum(gradients), max(BUCKET_BYTES, MAX_FLIGHTS * max(gradients, default=0)))
+    return 3 * min(sum(gradients), max(BUCKET_BYTES, MAX_FLIGHTS * max(gradients, default=0)))
 
 
 def _is_kept_gradient(step: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -61,7 +61,7 @@ class Lowered:
     steps: dict[fx.Node, tuple[Call, Strategy]]  # for the ops on sharded tensors
     targets: dict[fx.Node, Layout]  # the layouts that gradients are bound for
     owed: dict[int, Plan]  # by input, the plans that take them there
-    saved: list[fx.Node | int]  # a forward program's outputs after the function's own: nodes and keys
+    saved: dict[Any, Hashable]  # a forward program's further outputs, nodes and keys, and what `record` calls them
     detached: frozenset[int] = frozenset()  # outputs that are copies of views of inputs
 
     @property
@@ -82,10 +82,11 @@ def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowere
         keys = [key for key in dict.fromkeys(k for node in later for k in node.meta["keys"]) if key in lowering.keys]
         clocks = {id(t._held.clock) for t in given if isinstance(t, ShardedTensor)}
         detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], clocks)]
+        recorded = {n: lowering.recorder.values.get(getattr(lowering.env[n], "_held", n)) for n in saved}
         results = [lowering.pinned(node, trace.pinned.get(i)) for i, node in enumerate(trace.outputs)]
         outputs = list(map(lowering.value_of, results + [lowering.env[node] for node in saved]))
     lowered = lowering.finish(outputs + [lowering.keys[key] for key in keys])
-    return attrs.evolve(lowered, saved=saved + keys, detached=frozenset(detached))
+    return attrs.evolve(lowered, saved=recorded | dict.fromkeys(keys), detached=frozenset(detached))
 
 
 def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like], policy: Policy) -> Lowered:
@@ -108,8 +109,8 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
             lowering.emit(i, node, forward.program.inputs[i].like)
 
     with lowering.running():
-        for item, value in zip(forward.saved, made[len(trace.outputs) :], strict=True):
-            lowering.given(item, value.like)
+        for (item, recorded), value in zip(forward.saved.items(), made[len(trace.outputs) :], strict=True):
+            lowering.given(item, value.like, recorded)
         for i, node in trace.tangents.items():
             lowering.tangent(node, tangents.get(i), made[i].like)
         written = simplify.written(trace.nodes(backward=True))
@@ -185,17 +186,19 @@ class _Lowering(watch.Observer):
 
     def finish(self, outputs: list[Value]) -> Lowered:
         program = Program(tuple(self.inputs), tuple(self.body), tuple(outputs))
-        return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, [])
+        return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, {})
 
-    def given(self, item: Any, like: Like | None) -> Any:
+    def given(self, item: Any, like: Like | None, recorded: Hashable = None) -> Any:
         self.inputs.append(Value(like))
         if like is None:
             self.keys[item] = self.inputs[-1]
             return None
         tensor = self.env[item] = blank(like)
         self._name(tensor._held.shards if isinstance(tensor, ShardedTensor) else tensor, self.inputs[-1])
-        if isinstance(tensor, ShardedTensor) and item.meta.get("parameter"):
+        if isinstance(tensor, ShardedTensor) and "name" in item.meta:
             self.recorder.scopes.names[tensor._held] = item.meta["name"]
+        elif isinstance(tensor, ShardedTensor):
+            self.recorder.values[tensor._held] = recorded or object()
         return tensor
 
     def tangent(self, node: fx.Node, like: Like | None, output: Any) -> None:

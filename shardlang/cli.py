@@ -1,0 +1,192 @@
+"""The `shardlang` command. It needs no GPU and no process group."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardlang import recipes
+from shardlang.core.errors import ShardingError
+from shardlang.core.layout import Layout
+from shardlang.core.mesh import Mesh
+from shardlang.core.reading import read_bytes, read_mesh, read_shape
+from shardlang.core.spec import Spec, resolve
+from shardlang.display import pictures, reports, summary, tables
+from shardlang.graph.auto.search import auto_shard, price
+from shardlang.graph.auto.solution import Solution
+from shardlang.interop.hub_models import meta_batch, meta_model
+from shardlang.plans.planner import plan_reshard
+
+MAX_ROWS = 12  # of each table in the terminal
+MAX_JSON_RANKS = 4096  # whose indices or senders are listed
+DEFAULT_FILE = "specs.txt"
+_DATA_AXES = ("dp", "data", "fsdp", "batch", "replica")
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = _parser().parse_args(arguments)
+        options.run(options)
+    except (ShardingError, ImportError, OSError) as error:
+        lines = [
+            line.strip().rstrip(".") for line in str(error).splitlines() if line.strip() and not line.startswith("    ")
+        ]
+        print(f"shardlang: {'. '.join(lines)}.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ShardingError(f"{message}\nSee {self.prog} --help")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="shardlang", description="See what specs mean and what they cost.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    made = {}
+    for run in (_show, _plan, _explain, _auto):
+        command = made[run] = commands.add_parser(run.__name__[1:], help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        command.add_argument("--mesh", required=run is not _explain, help="such as 2x4 or dp=2,tp=4")
+        command.add_argument("--dtype", help="such as float32 or bf16")
+        command.add_argument("--json", action="store_true", help="print the data as JSON")
+    for command in (made[_show], made[_plan]):
+        command.add_argument("--shape", required=True, help="the tensor's, such as 10,7")
+    made[_show].add_argument("spec", nargs="+", help="such as S0S1")
+    made[_plan].add_argument("source", help="the spec that the tensor has")
+    made[_plan].add_argument("target", help="the spec that it is to have")
+    for command in (made[_explain], made[_auto]):
+        command.add_argument("model", help="a Hugging Face model's name or folder")
+        command.add_argument("--batch", type=int, help="rows in the whole batch (default: one a rank)")
+        command.add_argument("--length", type=int, help="tokens in a row (default: 2048, or the model's most)")
+        command.add_argument("--inputs", help="the batch's spec, such as S0R")
+        command.add_argument("--report", help="also write a report to this .html, .dot or .json file")
+    made[_explain].add_argument("--specs", help="a file of `pattern = spec` lines (default: the family's recipe)")
+    made[_auto].add_argument("--memory", help="of one device, such as 80GB or 80GiB")
+    made[_auto].add_argument(
+        "--specs", "--output", "-o", help=f"the file to write (default: {DEFAULT_FILE}, if it is new)"
+    )
+    made[_auto].add_argument("--time-limit", type=float, default=60, help="seconds for each search (default: 60)")
+    return parser
+
+
+def _show(options: argparse.Namespace) -> None:
+    """Draw which rank holds which part of a tensor."""
+    layout = Layout(
+        read_shape(options.shape), " ".join(options.spec), read_mesh(options.mesh), _dtype(options) or torch.float32
+    )
+    print(json.dumps(pictures.layout_data(layout, MAX_JSON_RANKS))) if options.json else pictures.show(layout)
+
+
+def _plan(options: argparse.Namespace) -> None:
+    """Give the steps and the bytes of a reshard."""
+    shape, mesh = read_shape(options.shape), read_mesh(options.mesh)
+    plan = plan_reshard(shape, options.source, options.target, mesh, _dtype(options) or torch.float32)
+    print(json.dumps(pictures.plan_data(plan, MAX_JSON_RANKS))) if options.json else pictures.show(plan)
+
+
+def _explain(options: argparse.Namespace) -> None:
+    """Give the cost of a model's training step under some specs."""
+    mesh = read_mesh(options.mesh) if options.mesh else None
+    given = Solution.load(options.specs, mesh) if options.specs else None
+    if given is None and mesh is None:
+        raise ShardingError("explain needs --mesh, or --specs with a file that names its mesh")
+    mesh = mesh or given.mesh  # type: ignore[union-attr]
+    model, batch = _step(options, mesh)
+    given = given or Solution(mesh, recipes.specs_for(model.config, tensor=mesh.ndim - 1))
+    inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given)))
+    _print(price(model, (), mesh, given, kwargs=batch, inputs=inputs), batch, options)
+
+
+def _auto(options: argparse.Namespace) -> None:
+    """Find the specs for a model, and write them to a file."""
+    mesh, path = read_mesh(options.mesh), Path(options.specs or DEFAULT_FILE)
+    memory = read_bytes(options.memory) if options.memory else None
+    if options.specs is None and path.exists():
+        raise ShardingError(f"{path} is already there: pass --specs {path} to replace it, or name another file")
+    _check_folder(path)
+    model, batch = _step(options, mesh)
+    inputs = _inputs(batch, options.inputs)
+    solution = auto_shard(model, (), mesh, kwargs=batch, memory=memory, inputs=inputs, time_limit=options.time_limit)
+    path.write_text(solution.text(), "utf-8")
+    _print(solution, batch, options)
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def _dtype(options: argparse.Namespace) -> torch.dtype | None:
+    name = (options.dtype or "").strip().lower().removeprefix("torch.")
+    dtype = vars(torch).get(_DTYPES.get(name, name))
+    if name and not isinstance(dtype, torch.dtype):
+        raise ShardingError(f'there is no dtype "{options.dtype}": try float32, bfloat16 or int64')
+    return dtype
+
+
+def _check_folder(path: Path) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise ShardingError(f"cannot write {path}: name a file in a folder that exists")
+
+
+def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]:
+    if not all(size is None or 0 < size <= 1 << 24 for size in (options.batch, options.length)):
+        raise ShardingError(f"--batch and --length are from 1 to {1 << 24:,}")
+    if (dtype := _dtype(options)) and not dtype.is_floating_point:
+        raise ShardingError(f"a model cannot be trained in {dtype}: try float32 or bfloat16")
+    if options.report:
+        _check_folder(Path(options.report))
+    model = meta_model(options.model, dtype)
+    return model, meta_batch(model, options.batch or mesh.size, options.length)
+
+
+def _rows_spec(solution: Solution) -> str:
+    """The batch is split over the axes named for data; else over those that no weight uses; else the first of several."""
+    mesh = solution.mesh
+    specs = [resolve(spec, mesh).dims for spec in solution.specs.values()]
+    used = {axis for dims in specs for entry in dims if entry is not ... for part in entry for axis in part.axes}
+    axes = [axis for axis in range(mesh.ndim) if mesh.label(axis).lower() in _DATA_AXES]
+    axes = axes or [axis for axis in range(mesh.ndim) if axis not in used] or [0] * (mesh.ndim > 1)
+    return f"S{{{','.join(map(str, axes))}}}..." if axes else "..."
+
+
+def _inputs(batch: dict[str, Any], spec: str | None) -> dict[str, Any]:
+    """`spec` is that of the main input. Labels of fewer dimensions take its first entry."""
+    tensors = {name: x for name, x in batch.items() if isinstance(x, torch.Tensor) and spec}
+    return {name: spec if x.ndim > 1 else Spec(Spec.parse(spec or "").dims[:1]) for name, x in tensors.items()}
+
+
+def _print(solution: Solution, batch: dict[str, Any], options: argparse.Namespace) -> None:
+    shapes = {name: list(x.shape) for name, x in batch.items() if isinstance(x, torch.Tensor)}
+    data = summary.summarise(solution) | {"batch": shapes}
+    if options.report:
+        reports.save(solution, options.report)
+    if options.json:
+        print(json.dumps(data))
+        return
+    console = Console()
+    console.print(Text(f"{options.model} on {solution.mesh}, a batch of {next(iter(shapes.values()))}", "bold"))
+    console.print(Text("\n".join(f"  {value:>12}  {name}" for name, value in tables.headlines(data).items())))
+    for title, _, header, rows in (section for section in tables.sections(data) if section.rows):
+        shown = rows if title == "Specs" else rows[:MAX_ROWS]
+        table = Table(
+            box=box.SIMPLE_HEAD,
+            title=Text(title + f" ({len(shown)} of {len(rows)})" * (shown != rows), "bold"),
+            title_justify="left",
+        )
+        for name in header:
+            table.add_column(Text(name), overflow="fold")
+        for row in shown:
+            table.add_row(*map(Text, row))
+        console.print(table)

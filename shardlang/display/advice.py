@@ -1,0 +1,160 @@
+"""Changes of spec that avoid a move. Each is checked by running the recorded ops again, without data."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardlang import _torch
+from shardlang.core.cuts import whole
+from shardlang.core.layout import Layout
+from shardlang.graph.auto.naming import starred
+from shardlang.graph.auto.slots import Slot, splits
+from shardlang.graph.recording import Graph, Node
+from shardlang.graph.trial import Outcome, on_blanks
+from shardlang.plans.planner import plan
+from shardlang.plans.steps import Plan
+from shardlang.rules.call import leaves
+from shardlang.tensor import dispatch, watch
+from shardlang.tensor.actions import to_layout
+from shardlang.tensor.factories import abstract
+from shardlang.tensor.mirrors import current
+from shardlang.tensor.sharded import ShardedTensor
+
+MAX_OPS = 15_000  # that are run again for one report
+MAX_STEPS_BACK = 24  # from an op to the parameters and inputs that may be its cause
+MAX_ROOTS = 3
+
+
+class Change(NamedTuple):
+    tensor: str
+    old: Layout
+    new: Layout
+    before: int  # the bytes that the whole graph sends to its busiest rank
+    after: int
+
+
+class Adviser:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = [node for node in graph.nodes if node.op != "reduce_gradients"]
+        self.makers = {v: node for node in reversed(self.nodes) for v in node.makes if v not in node.reads}
+        self.roots: dict[Hashable, tuple[str, Layout]] = {}  # parameters and inputs
+        for node in self.nodes:
+            for value, layout in zip(node.reads, node.inputs, strict=False):
+                if value not in self.makers and not node.backward:
+                    name = value if isinstance(value, str) else f"the {layout.shape} tensor first used at {node.line}"
+                    self.roots.setdefault(value, (name, layout))
+        self.gradients = self._gradients()
+        self._allowance, self._before = MAX_OPS, -1
+
+    def change_for(self, node: Node) -> Change | None:
+        """A new spec for a parameter or an input, under which this op moves less and the whole graph sends less."""
+        if self._allowance < 2 * len(self.nodes):
+            return None
+        near, roots = self._ancestors(node)
+        baseline, options = _total(self._replay(near, {})), []
+        for root in roots[:MAX_ROOTS]:
+            old = self.roots[root][1]
+            for new in _layouts_like(old):
+                if (
+                    new.nbytes <= old.nbytes * 1.5 or node.fallback or not isinstance(root, str)
+                ):  # a weight must still fit
+                    sent = _total(self._replay(near, {root: new}))
+                    options += [(new.nbytes > old.nbytes, sent, root, new)] * (sent < baseline)
+        for _, _, root, new in sorted(options, key=lambda option: option[:2])[:3]:
+            if self._before < 0:
+                self._before = self._whole({})
+            name, old = self.roots[root]
+            family = {
+                value: new
+                for value, (other, layout) in self.roots.items()
+                if value == root or (isinstance(value, str) and (starred(other), layout) == (starred(name), old))
+            }
+            if (after := self._whole(family)) < self._before:
+                return Change(starred(name) if len(family) > 1 else name, old, new, self._before, after)
+        return None
+
+    def _ancestors(self, node: Node) -> tuple[list[Node], list[Hashable]]:
+        near, roots = [node], []
+        for later in near:
+            for value in later.reads:
+                maker = self.makers.get(value)
+                roots += [value] * (value in self.roots and value not in roots)
+                if maker and maker not in near and len(near) < MAX_STEPS_BACK and len(roots) < MAX_ROOTS:
+                    near.append(maker)
+        return sorted(near, key=lambda earlier: earlier.id), roots
+
+    def _gradients(self) -> dict[Hashable, Hashable]:
+        """The values that backward ends in, each with the parameter or input that it is the gradient of."""
+        read = {value for node in self.nodes for value in node.reads}
+        alike = collections.defaultdict(list)
+        for value, (name, layout) in self.roots.items():
+            alike[layout.shape].append(value)
+            alike[layout.shape, name.rpartition(".")[0]].append(value)
+        found = {}
+        for node in (node for node in self.nodes if node.backward):
+            for value, layout in zip(node.makes, node.strategy.results, strict=False):
+                maker = node
+                while not maker.module and maker.reads and maker.reads[0] in self.makers and "detach" in maker.op:
+                    maker = self.makers[maker.reads[0]]
+                if value not in read and (owners := alike[layout.shape, maker.module] or alike[layout.shape]):
+                    found[value] = owners[0]
+        return found
+
+    def _whole(self, changes: Mapping[Hashable, Layout]) -> int:
+        self._allowance -= len(self.nodes)
+        env: dict[Hashable, ShardedTensor] = {}
+        plans = self._replay(self.nodes, changes, env)
+        for value, root in self.gradients.items():
+            have, home = current(env[value]._held).form.layout, changes.get(root, self.roots[root][1])
+            plans.append(plan(have, home.reduced().with_dtype(have.dtype)))
+        return _total(plans)
+
+    def _replay(self, nodes: Sequence[Node], changes: Mapping[Hashable, Layout], env: dict | None = None) -> list[Plan]:
+        env, outcome = {} if env is None else env, Outcome(False)
+        quiet = warnings.catch_warnings(action="ignore")
+        with (
+            watch.watching(outcome, alone=True),
+            _torch.without_modes(),
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            quiet,
+        ):
+            for node in nodes:
+                outcome.backward = node.backward
+                given = zip(node.reads, node.inputs, strict=False)
+                env.update({value: abstract(changes.get(value, layout)) for value, layout in given if value not in env})
+                helds = [current(env[value]._held) for value in node.reads]
+                if node.call is None or not node.makes:  # it is taken to need the layouts that it had
+                    for held, route in zip(helds, node.strategy.plans, strict=False):
+                        to_layout(held, route.dst) if held.form.shape == route.dst.shape else None
+                    results = list(map(abstract, node.strategy.results))
+                else:
+                    returned = dispatch.execute(node.call.op, *on_blanks(node.call, _in_place_of(node, helds)))
+                    results = [leaf for leaf in leaves(returned) if isinstance(leaf, ShardedTensor)]
+                env.update(zip(node.makes, results, strict=False))
+        return outcome.plans
+
+
+def _in_place_of(node: Node, helds: list) -> list:
+    """For each operand of the call, its held shards; or, where it was plain or has other strides, its layout."""
+    assert node.call is not None
+    sharded = iter(helds)
+    rows = [
+        (operand, operand.layout if i in node.plain else next(sharded)) for i, operand in enumerate(node.call.operands)
+    ]
+    return [x if isinstance(x, Layout) or x.form.stride == operand.stride else x.form.layout for operand, x in rows]
+
+
+def _layouts_like(layout: Layout) -> list[Layout]:
+    ways = splits([(dim, Slot(1, size, 1)) for dim, size in enumerate(layout.shape)], layout.mesh.shape)
+    found = (layout.reduced().with_cuts(way.get(d, whole(n)) for d, n in enumerate(layout.shape)) for way in ways)
+    return [new for new in found if new != layout][:32]
+
+
+def _total(plans: Iterable[Plan]) -> int:
+    return sum(max(route.received) for route in plans)

@@ -1,0 +1,200 @@
+"""`show`: which rank holds which block, and who sends what to whom."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from shardlang.core.cuts import axes_of
+from shardlang.core.layout import Layout
+from shardlang.core.stripes import Holding
+from shardlang.core.units import format_bytes, format_seconds
+from shardlang.plans.routes import Route, size_of
+from shardlang.plans.steps import Exchange, Plan, Step
+from shardlang.tensor.sharded import ShardedTensor
+
+MAX_RANKS = 64  # that are listed
+MAX_CELLS = 12  # along a side of the picture
+MAX_SPANS = 64  # of a rank, along a dimension
+_COLOURS = [
+    "#8ecae6",
+    "#ffb703",
+    "#a7c957",
+    "#f4978e",
+    "#cdb4db",
+    "#80ed99",
+    "#ffd6a5",
+    "#bde0fe",
+    "#e9c46a",
+    "#ffafcc",
+]
+
+
+def show(thing: ShardedTensor | Layout | Plan) -> None:
+    """Draw a tensor's layout, or a plan: in colour in a terminal, and as HTML in a notebook. It sends nothing."""
+    thing = thing.sharding if isinstance(thing, ShardedTensor) else thing
+    if not isinstance(thing, Layout | Plan):
+        raise TypeError(f"show takes a sharded tensor, a Layout or a Plan, not {type(thing).__name__}")
+    Console().print(_layout(thing) if isinstance(thing, Layout) else _plan(thing))
+
+
+def layout_data(layout: Layout, limit: int | None = None) -> dict[str, Any]:
+    """The layout as JSON values. A rank's `indices` are [start, stop) pairs by dimension."""
+    mesh = layout.mesh
+    ranks = [
+        {
+            "rank": rank,
+            "coords": mesh.coords(p),
+            "shape": layout.local_shape(p),
+            "indices": list(map(_spans, layout.holdings(p))),
+        }
+        for p, rank in enumerate(mesh.ranks[:limit])
+    ]
+    return {"shape": layout.shape, "spec": str(layout.spec), "mesh": mesh.shape, "names": mesh.names, "ranks": ranks}
+
+
+def plan_data(plan: Plan, limit: int | None = None) -> dict[str, Any]:
+    """The plan as JSON values, in bytes. The bound is for plans with no reduction."""
+    lacking = (
+        None if plan.src.pending else (Route(plan.src, plan.dst).lacking * plan.dst.dtype.itemsize).ravel().tolist()
+    )
+    steps = [
+        {
+            "step": type(s).__name__,
+            "axes": s.axes,
+            "from": str(s.src.spec),
+            "to": str(s.dst.spec),
+            "received": s.received,
+        }
+        for s in plan.steps
+    ]
+    senders = [_senders(plan, position) for position in range(plan.dst.mesh.size)[:limit]]
+    return {
+        "steps": steps,
+        "received": plan.received,
+        "lower_bound": lacking,
+        "seconds": plan.seconds,
+        "senders": senders,
+    }
+
+
+def _spans(held: Holding) -> list[tuple[int, int]] | None:
+    """None if there are too many to list."""
+    count = sum(stripe.length // max(stripe.levels[-1][0], 1) for stripe in held.stripes())
+    return [(a, b) for a, b in held.intervals() if b > a] if count <= MAX_SPANS else None
+
+
+def _senders(plan: Plan, position: int) -> dict[int, int]:
+    found: collections.Counter[int] = collections.Counter()
+    for step in (step for step in plan.steps if step.communicates and step.dst.mesh == plan.dst.mesh):
+        found.update(_shares(step, position))
+    return {rank: size for rank, size in sorted(found.items()) if size and rank != plan.dst.mesh.ranks[position]}
+
+
+def _shares(step: Step, position: int) -> dict[int, int]:
+    ranks = step.src.mesh.ranks
+    if isinstance(step, Exchange):
+        return {ranks[t.sender]: size_of(t.put) * step.dst.dtype.itemsize for t in step.route.incoming(position)}
+    group = step.src.mesh.group(position, step.axes)
+    return {ranks[peer]: step.received[position] // (len(group) - 1) for peer in group}
+
+
+def _layout(layout: Layout) -> Group:
+    data, mesh = layout_data(layout, MAX_RANKS), layout.mesh
+    parts: list[Any] = [Text(f'{layout.shape} as "{layout.spec}" on {mesh}', "bold")]
+    if grid := mesh.size <= MAX_RANKS and _grid(layout, data["ranks"]):
+        parts.append(grid)
+    if layout.pending:
+        over = ", ".join(map(mesh.label, layout.pending))
+        parts.append(Text(f"Pending: the value is the {layout.reduction} of the shards along mesh axis {over}."))
+    table = Table("rank", "shard", "indices", box=box.SIMPLE_HEAD, show_edge=False)
+    for row in data["ranks"]:
+        where = ", ".join("many" if spans is None else _listed(spans) for spans in row["indices"])
+        table.add_row(
+            _badge([row["rank"]]), Text(str(row["shape"])), Text("nothing" if 0 in row["shape"] else f"[{where}]")
+        )
+    return Group(*parts, table, *_more(mesh.size))
+
+
+def _grid(layout: Layout, ranks: list[dict[str, Any]]) -> Table | None:
+    """Two dimensions, cut wherever any rank's part starts or ends; None if that would not fit."""
+    dims = sorted(sorted(range(layout.ndim), key=lambda d: not axes_of(layout.cuts[d]))[:2])
+    held = [[row["indices"][d] for d in dims] for row in ranks]
+    if (
+        not dims
+        or 0 in layout.shape
+        or sum(bool(axes_of(cut)) for cut in layout.cuts) > 2
+        or any(None in spans for spans in held)
+    ):
+        return None
+    held = [[[(0, 1)], *spans][-2:] for spans in held]
+    rows, columns = (
+        list(itertools.pairwise(sorted({end for spans in held for span in spans[i] for end in span}))) for i in (0, 1)
+    )
+    if max(len(rows), len(columns)) > MAX_CELLS:
+        return None
+    corner = " \\ ".join(f"dim {d}" for d in dims)
+    table = Table(corner, *(_listed([span]) for span in columns), box=box.SQUARE, show_lines=True)
+    for row in rows:
+        cells = [
+            [
+                r["rank"]
+                for r, spans in zip(ranks, held, strict=True)
+                if all(any(a <= at < b for a, b in side) for (at, _), side in zip((row, column), spans, strict=True))
+            ]
+            for column in columns
+        ]
+        table.add_row(
+            _listed([row]) if len(dims) > 1 else "",
+            *(
+                _badge(
+                    cell, " + " if layout.pending and layout.reduction == "sum" and not layout.replica_axes else ", "
+                )
+                for cell in cells
+            ),
+        )
+    return table
+
+
+def _plan(plan: Plan) -> Group:
+    data, ranks = plan_data(plan, MAX_RANKS), plan.dst.mesh.ranks
+    bound = data["lower_bound"]
+    steps = [Text(f"  {i}. {step}") for i, step in enumerate(plan.steps, 1)] or [Text("  nothing to do")]
+    total = f"{format_bytes(sum(plan.received))} received in all"
+    total += (
+        f", and the lower bound is {format_bytes(sum(bound))}"
+        if bound
+        else " (a reduction, so the lower bound does not apply)"
+    )
+    table = Table("rank", "receives", *["lower bound"] * bool(bound), "from", box=box.SIMPLE_HEAD, show_edge=False)
+    for position, senders in enumerate(data["senders"]):
+        sizes = [format_bytes(column[position]) for column in (plan.received, bound) if column]
+        sources = [Text.assemble(_badge([rank]), f" {format_bytes(size)}") for rank, size in list(senders.items())[:8]]
+        table.add_row(_badge([ranks[position]]), *sizes, Text("  ").join(sources + [Text("...")] * (len(senders) > 8)))
+    return Group(
+        Text(plan.title, "bold"),
+        *steps,
+        Text(f"{total}; about {format_seconds(plan.seconds)}"),
+        table,
+        *_more(len(ranks)),
+    )
+
+
+def _badge(ranks: Sequence[int], between: str = ", ") -> Text:
+    label = between.join(map(str, ranks[:8])) + ", ..." * (len(ranks) > 8)
+    return Text(f" {label} ", f"black on {_COLOURS[ranks[0] % len(_COLOURS)]}")
+
+
+def _listed(spans: Sequence[tuple[int, int]]) -> str:
+    return " ".join(f"{a}:{b}" for a, b in spans[:6]) + " ..." * (len(spans) > 6)
+
+
+def _more(count: int) -> list[Text]:
+    return [Text(f"and {count - MAX_RANKS} more ranks")] * (count > MAX_RANKS)

@@ -1,0 +1,99 @@
+"""A summary as headline figures and tables of text, for the page and for the terminal alike."""
+
+from __future__ import annotations
+
+import collections
+import os
+from typing import Any, NamedTuple
+
+from shardlang.core.units import format_bytes, format_seconds
+
+
+class Section(NamedTuple):
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def headlines(data: dict[str, Any]) -> dict[str, str]:
+    found = {"received by the busiest rank": format_bytes(max(data["received"], default=0))}
+    found["communication, estimated"] = format_seconds(data["communication_seconds"])
+    if "peak" in data:
+        found |= {
+            "a step, estimated": format_seconds(data["seconds"]),
+            "peak memory a rank": format_bytes(data["peak"]),
+        }
+    return found | {"collectives": f"{sum(row['times'] for row in data['collectives']):,}", "ops": f"{data['ops']:,}"}
+
+
+def sections(data: dict[str, Any]) -> list[Section]:
+    axes: dict[str, Any] = collections.defaultdict(collections.Counter)
+    for row in data["collectives"]:
+        axes[row["axes"]].update({key: row[key] for key in ("times", "bytes", "seconds")})
+    found = [
+        Section(
+            "Fallbacks and avoidable moves",
+            "Each change was checked by running the same ops again, without data, under the new spec.",
+            ["bytes", "times", "op", "where", "what to do"],
+            [[format_bytes(r["bytes"]), str(r["times"]), r["op"], _where(r), _advice(r)] for r in data["findings"]],
+        ),
+        Section(
+            "By mesh axis",
+            "",
+            ["bytes", "time", "collectives", "over"],
+            [
+                [format_bytes(t["bytes"]), format_seconds(t["seconds"]), str(t["times"]), name]
+                for name, t in axes.items()
+            ],
+        ),
+        Section(
+            "By module",
+            "Repeated blocks are added up. Activations are all that the forward pass allocates, kept or not.",
+            ["module", "copies", *(f"over {name}" for name in axes), "time", "parameters", "activations"],
+            [
+                [
+                    r["module"] or "(outermost)",
+                    str(r["copies"]),
+                    *(format_bytes(r["axes"].get(name, 0)) for name in axes),
+                    format_seconds(r["seconds"]),
+                    format_bytes(r["parameters"]),
+                    format_bytes(r["allocated"]),
+                ]
+                for r in data["modules"]
+            ],
+        ),
+        Section(
+            "Collectives",
+            "",
+            ["bytes", "times", "collective", "specs", "cause", "where"],
+            [
+                [
+                    format_bytes(r["bytes"]),
+                    str(r["times"]),
+                    f"{r['collective']} over {r['axes']}",
+                    f"{list(r['shape'])} {r['from'] or '()'} -> {r['to'] or '()'}",
+                    f"{r['cause']}: {'backward ' * r['backward']}{r['op']}",
+                    _where(r),
+                ]
+                for r in data["collectives"]
+            ],
+        ),
+    ]
+    specs = [
+        *data.get("specs", {}).items(),
+        *((f"input {name}", spec) for name, spec in data.get("inputs", {}).items()),
+    ]
+    return found + [Section("Specs", "", ["tensor", "spec"], list(map(list, specs)))] * bool(specs)
+
+
+def _where(row: dict[str, Any]) -> str:
+    return " ".join(filter(None, [row["module"], os.path.basename(row["line"])]))
+
+
+def _advice(row: dict[str, Any]) -> str:
+    text = "It has no rule, so it gathers: give it one with sharded_op. " * row["fallback"]
+    if change := row["change"]:
+        sizes = f"{format_bytes(change['bytes_before'])} to {format_bytes(change['bytes_after'])}"
+        text += f'Shard {change["tensor"]} as "{change["to"]}", not "{change["from"]}": the total falls from {sizes}.'
+    return text.strip()

@@ -1,0 +1,162 @@
+"""Pictures, reports and the command."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import models
+import pytest
+import torch
+from hypothesis import given
+from torch import nn
+
+import shardlang as sl
+from shardlang import testing
+from shardlang.cli import main
+
+MESH = sl.Mesh((2, 2), ("dp", "tp"))
+ODD_NAME = '<img src=x onerror=document·title=1>"\\N&lt;[bold]'
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments, code=0):
+        assert main(list(map(str, arguments))) == code
+        out, err = capsys.readouterr()
+        return err if code else json.loads(out) if "--json" in arguments else out
+
+    return command
+
+
+@given(testing.layouts(pending=True, factored=True))
+def test_any_layout_and_plan_can_be_drawn(capsys, layout):
+    sl.show(layout)
+    sl.show(sl.plan_reshard(layout.shape, layout.spec, "...", layout.mesh))
+    out = capsys.readouterr().out
+    assert str(layout.local_shape(0)) in out and ("Pending" in out) == bool(layout.pending)
+
+
+def test_show_gives_each_ranks_block(run):
+    x = torch.arange(70).view(10, 7)
+    blocks = [block for rows in x.chunk(2) for block in rows.chunk(4, 1)]
+    for row, block in zip(
+        run("show", "--shape", "10,7", "--mesh", "2x4", "S0S1", "--json")["ranks"], blocks, strict=True
+    ):
+        assert torch.equal(x[tuple(slice(*spans[0]) for spans in row["indices"])], block)
+    assert re.search(r"5:10\W+4\W+5\W+6\W+7", run("show", "--shape", "10,7", "--mesh", "2x4", "S0S1"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "mesh"), [("10x7", "2,4"), ("(10, 7)", "2 X 4"), (" 10 7 ", "[2, 4]"), ("10×7", "2*4")]
+)
+def test_shapes_and_meshes_as_people_type_them(run, shape, mesh):
+    assert run("show", "--shape", shape, "--mesh", mesh, "s0", "s1") == run(
+        "show", "--shape", "10,7", "--mesh", "2x4", "S0S1"
+    )
+
+
+def test_plan_gives_its_bytes_beside_the_bound_and_who_sends_them(run):
+    arguments = ["plan", "--shape", "1024,1024", "--mesh", "dp=2, tp=2", "S0S1", "S1S0"]
+    data = run(*arguments, "--json")
+    assert data["received"] == data["lower_bound"] == [0, 1 << 20, 1 << 20, 0]
+    assert data["senders"] == [{}, {"2": 1 << 20}, {"1": 1 << 20}, {}]
+    assert "2 MiB received in all, and the lower bound is 2 MiB" in run(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("show --shape 4,4 --mesh 2x4 S0S0", 'twice.*try "S0S1"'),
+        ("show --shape 4,a --mesh 2 S0R", "whole numbers"),
+        ("show --shape 1,024 --mesh 2 S0R", "ambiguous"),
+        ("show --shape 4 --mesh dp=2,4 S0", "every axis or none"),
+        ("show --shape 4 --mesh 0 S0", "no rank"),
+        ("plan --shape 4 --mesh 2 S0", "required: target"),
+        ("plan --shape 4 --mesh 2 S0 R --dtype f", "no dtype"),
+        ("auto m --mesh 2 --memory lots", "like 80GB"),
+        ("explain m --mesh 2 --specs /no/such/file", "cannot read"),
+        ("explain /no/such/model --mesh 2", "cannot build"),
+        ("", "required"),
+    ],
+)
+def test_a_mistake_gives_one_line(run, arguments, cause):
+    assert re.fullmatch(f"shardlang: .*{cause}.*\n", run(*arguments.split(), code=2))
+
+
+def test_auto_writes_the_file_that_explain_reads(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models.config("gpt2", hidden_size=512, num_attention_heads=8).save_pretrained("model")
+    found = run("auto", "model", "--mesh", "2", "--memory", "80 MiB", "--json")
+    explained = run("explain", "model", "--mesh", "dp=2", "--specs", "specs.txt", "--json", "--report", "report.html")
+    assert (explained["received"], explained["peak"]) == (found["received"], found["peak"]) and found[
+        "peak"
+    ] <= 80 << 20
+    assert "already there" in run("auto", "model", "--mesh", "2", code=2)
+    (tmp_path / "mine").write_bytes(b"\xef\xbb\xbf*c_fc.weight = RS1\r\n\r\n*mlp.c_proj.weight = s1 r\r\n")
+    assert "AllReduce" in run("explain", "model", "--mesh", "2x2", "--specs", "mine")
+
+
+def test_a_missing_extra_is_named():
+    script = "import sys; sys.modules.update(scipy=None, transformers=None, hypothesis=None); import shardlang as sl\n"
+    script += "for use in (lambda: sl.testing, lambda: sl.auto_shard(0, 0, 0)):\n try: use()\n except ImportError as e: print(e)\n"
+    script += "from shardlang.cli import main; main('explain m --mesh 2'.split())"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert re.findall(r"shardlang\[(\w+)\]", done.stdout + done.stderr) == ["testing", "auto", "models"]
+
+
+def recorded(second="S1R"):
+    blocks = nn.Sequential(
+        *(nn.Sequential(nn.Linear(32, 64, False), nn.GELU(), nn.Linear(64, 32, False)) for _ in range(3))
+    )
+    model = nn.Sequential()
+    model.add_module(ODD_NAME, sl.shard_module(blocks, {"*.0.weight": "S1R", "*.2.weight": second}, MESH))
+    x, y = sl.randn((256, 32), "S0R", MESH), sl.randn((8,), "S0", MESH)
+    with sl.record() as graph:
+        model(x).square().sum().backward()
+        y.histc()
+    return graph
+
+
+@pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")
+def test_the_report_puts_first_a_change_that_really_helps(tmp_path):
+    graph = recorded()
+    graph.save(tmp_path / "report.json")
+    data = json.loads((tmp_path / "report.json").read_text())
+    fallback, move = data["findings"][:2]
+    assert (fallback["op"], fallback["change"]["to"]) == ("aten.histc.default", "R")
+    assert (move["change"]["tensor"], move["times"]) == (f"{ODD_NAME}.*.2.weight", 3)
+    assert move["change"]["bytes_before"] == max(graph.received)
+    assert move["change"]["bytes_after"] == max(recorded(move["change"]["to"]).received) < max(graph.received)
+    assert (
+        sum(row["bytes"] for row in data["modules"])
+        == sum(row["bytes"] for row in data["collectives"])
+        == max(graph.received)
+    )
+    assert len(data["nodes"]) == len(graph.nodes)
+
+
+@pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_in_a_browser_keeps_names_as_text(tmp_path):
+    recorded().save(page := tmp_path / "report.html")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --dump-dom" + " --no-sandbox" * (os.getuid() == 0)
+    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert "<title>shardlang report</title>" in dom and "&lt;img src=x" in dom and "test_display.py:" in dom
+    assert not re.search("<(img|script|link)", dom)
+    assert dom.index("avoidable moves") < dom.index("By module") < dom.index("<summary>Collectives")
+
+
+@pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_graphviz_draws_the_graph_with_names_as_text(tmp_path):
+    (graph := recorded()).save(tmp_path / "graph.dot")
+    drawn = json.loads(
+        subprocess.run(["dot", "-Tjson", tmp_path / "graph.dot"], capture_output=True, check=True).stdout
+    )
+    assert len(drawn["objects"]) == len(graph.nodes)
+    assert f"{ODD_NAME}.0.0" in [part.get("text") for node in drawn["objects"] for part in node["_ldraw_"]]
