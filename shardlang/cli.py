@@ -10,10 +10,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from shardlang import recipes
 from shardlang.core.errors import ShardingError
@@ -21,6 +17,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.reading import read_bytes, read_mesh, read_shape
 from shardlang.core.spec import Spec, resolve
+from shardlang.core.units import aligned
 from shardlang.display import pictures, reports, summary, tables
 from shardlang.graph.auto.search import auto_shard, price
 from shardlang.graph.auto.solution import Solution
@@ -152,7 +149,7 @@ def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]
 
 
 def _rows_spec(solution: Solution) -> str:
-    """The batch is split over the axes named for data; else over those that no weight uses; else the first of several."""
+    """Split the batch over the axes named for data; else those that no weight uses; else the first of several."""
     mesh = solution.mesh
     specs = [resolve(spec, mesh).dims for spec in solution.specs.values()]
     used = {axis for dims in specs for entry in dims if entry is not ... for part in entry for axis in part.axes}
@@ -175,18 +172,9 @@ def _print(solution: Solution, batch: dict[str, Any], options: argparse.Namespac
     if options.json:
         print(json.dumps(data))
         return
-    console = Console()
-    console.print(Text(f"{options.model} on {solution.mesh}, a batch of {next(iter(shapes.values()))}", "bold"))
-    console.print(Text("\n".join(f"  {value:>12}  {name}" for name, value in tables.headlines(data).items())))
+    print(f"{options.model} on {solution.mesh}, with a batch of {next(iter(shapes.values()))}")
+    print(aligned([["", value, name] for name, value in tables.headlines(data).items()]))
     for title, _, header, rows in (section for section in tables.sections(data) if section.rows):
         shown = rows if title == "Specs" else rows[:MAX_ROWS]
-        table = Table(
-            box=box.SIMPLE_HEAD,
-            title=Text(title + f" ({len(shown)} of {len(rows)})" * (shown != rows), "bold"),
-            title_justify="left",
-        )
-        for name in header:
-            table.add_column(Text(name), overflow="fold")
-        for row in shown:
-            table.add_row(*map(Text, row))
-        console.print(table)
+        print(f"\n{title}" + f", the first {len(shown)} of {len(rows)}" * (shown != rows))
+        print(aligned([["", *row] for row in (header, *shown)]))

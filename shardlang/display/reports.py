@@ -20,7 +20,8 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 78rem }
 h1 { margin-bottom: 0 } summary { font-size: 1.2rem; font-weight: 600; margin-top: 1.6rem; cursor: pointer }
 p { opacity: .75; margin: .3rem 0 } section { overflow-x: auto }
-dl { display: flex; flex-wrap: wrap; gap: .6rem } dl div { background: var(--soft); padding: .6rem 1rem; border-radius: .5rem }
+dl { display: flex; flex-wrap: wrap; gap: .6rem }
+dl div { background: var(--soft); padding: .6rem 1rem; border-radius: .5rem }
 dd { margin: 0; font-size: 1.4rem; font-weight: 600 } dt { opacity: .75; font-size: .85rem }
 table { border-collapse: collapse; width: 100%; font-size: .88rem; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid var(--line) }
@@ -48,9 +49,8 @@ def _page(data: dict[str, Any]) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>shardlang report</title><style>{_STYLE}</style>\n<h1>What this program costs</h1>"
-        f"<p>{escape(', '.join(data['meshes']))}. Bytes and memory are those of the busiest rank.</p><dl>{figures}</dl>\n"
-        + "\n".join(map(_section, tables.sections(data)))
-        + "</html>\n"
+        f"<p>{escape(', '.join(data['meshes']))}. Bytes and memory are those of the busiest rank.</p>"
+        f"<dl>{figures}</dl>\n" + "\n".join(map(_section, tables.sections(data))) + "</html>\n"
     )
 
 
@@ -58,7 +58,8 @@ def _section(section: tables.Section) -> str:
     def row(cells: list[str], tag: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>\n"
 
-    table = f"<table><thead>{row(section.header, 'th')}</thead><tbody>{''.join(row(cells, 'td') for cells in section.rows)}</tbody></table>"
+    rows = "".join(row(cells, "td") for cells in section.rows)
+    table = f"<table><thead>{row(section.header, 'th')}</thead><tbody>{rows}</tbody></table>"
     body = f"<p>{escape(section.note)}</p><section>{table}</section>" if section.rows else "<p>None.</p>"
     return f"<details open><summary>{escape(section.title)}</summary>{body}</details>"
 

@@ -110,7 +110,7 @@ def _modules(graph: Graph) -> list[dict[str, Any]]:
 def _collectives(graph: Graph) -> list[dict[str, Any]]:
     rows: dict[tuple, dict[str, Any]] = {}
     for node in graph.nodes:
-        for route, step in ((route, step) for route in node.plans for step in route.steps if step.communicates):
+        for route, step in [(p, s) for p in node.plans for s in p.steps if s.communicates]:
             row = {
                 "collective": type(step).__name__,
                 "axes": ",".join(map(step.dst.mesh.label, step.axes)),

@@ -15,7 +15,7 @@ import torch
 import shardlang
 from shardlang import _torch
 from shardlang.core.layout import Layout
-from shardlang.core.units import format_bytes
+from shardlang.core.units import aligned, format_bytes
 from shardlang.graph.scopes import Scope, Scopes
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
@@ -108,8 +108,7 @@ class Graph:
                 sizes[row] += max(plan.received)
         rows = [("bytes a rank", "times", "what", "op", "why", "where")]
         rows += [(format_bytes(size), str(counts[row]), *row) for row, size in sizes.most_common(MAX_ROWS)]  # type: ignore[misc]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if sizes else []
+        lines = [aligned(rows)] if sizes else []
         lines += [f"and {len(sizes) - MAX_ROWS} smaller kinds of move"] * (len(sizes) > MAX_ROWS)
         most = format_bytes(max(self.received, default=0))
         return "\n".join([f"{len(self.nodes)} ops, {counts.total()} moves, {most} into the busiest rank", *lines])

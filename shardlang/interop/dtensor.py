@@ -124,7 +124,8 @@ class _FromDTensor(torch.autograd.Function):
         form = form_of(layout, dense_stride(layout.shape, d.stride()), local.device, checks.transport(layout.mesh))
         if form.positions and local.shape != form.local_shapes[0]:
             raise ShardingError(
-                f"this DTensor's shard has shape {tuple(local.shape)}, where its placements give {form.local_shapes[0]}: use from_shards"
+                f"this DTensor's shard has shape {tuple(local.shape)}, "
+                f"where its placements give {form.local_shapes[0]}: use from_shards"
             )
         return wrap(Held(form, [in_order(local, stride) for stride in form.local_strides]))
 

@@ -307,7 +307,7 @@ def _trailer(data: bytes) -> dict[str, dict[str, int]] | None:
     extra = json.loads(body[-8 - int.from_bytes(body[-8:]) : -8])
     if extra["version"] != VERSION:
         raise ShardingError(
-            f"the checkpoint's format is version {extra['version']}, and this release reads {VERSION}: upgrade shardlang"
+            f"the checkpoint has format {extra['version']}, and this release reads {VERSION}: upgrade shardlang"
         )
     return extra["checksums"]
 

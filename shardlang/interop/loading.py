@@ -137,7 +137,7 @@ class _Loading:
                 ]
             if stored.shape and not models:
                 raise ShardingError(
-                    f'the optimizer state is empty, so nothing gives "{key}" a layout: put the optimizer itself in the state'
+                    f'nothing in the state gives "{key}" a layout: put the optimizer itself in the state'
                 )
             blank = (
                 _blank(models[0], stored.dtype) if stored.shape else torch.empty((), dtype=stored.dtype, device="cpu")

@@ -18,7 +18,8 @@ from shardlang.interop.team import Team
 from shardlang.runtime.buckets import as_bytes
 
 _NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 C64 F8_E4M3 F8_E5M2"
-_TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64 float8_e4m3fn float8_e5m2"
+_TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 "
+_TYPES += "float16 bfloat16 float32 float64 complex64 float8_e4m3fn float8_e5m2"
 DTYPES = {name: getattr(torch, kind) for name, kind in zip(_NAMES.split(), _TYPES.split(), strict=True)}
 
 

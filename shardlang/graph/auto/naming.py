@@ -28,8 +28,8 @@ def node_names(traced: Trace) -> dict[fx.Node, str]:
 
 
 def starred(name: str) -> str:
-    """`name`, with `*` for each number in its path."""
-    return re.sub(r"(?<![^.])[0-9]+(?=[. ])", "*", name)
+    """`name`, with `*` for the first number in its path, which counts the repeated blocks."""
+    return re.sub(r"(?<![^.])[0-9]+(?=[. ])", "*", name, count=1)
 
 
 def folded(values: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:

@@ -38,6 +38,7 @@ from shardlang.tensor.decide import binding_of
 from shardlang.tensor.held import Form, form_of
 
 _TIE_BREAK = 1e-3  # cutting a whole input is free, but one that arrives cut is better
+_FEW_OPS = 150  # in so small a graph, each layer may as well choose for itself
 _HEAVY = (*PRODUCTS, "attention", "attention_backward", "convolution", "convolution_backward")
 _HEAVY += ("embedding", "embedding_dense_backward")
 
@@ -92,8 +93,8 @@ class Problem:
         first = min(traced.tangents, default=None)
         self._zero = zeros(traced, traced.tangents.keys() - {first})
         self._nodes = [n for n in traced.graph.nodes if n.op == "call_function" and n not in self._zero]
-        self._classes = {node: starred(name) for node, name in node_names(traced).items()}
-        self._classes |= {node: starred(node.meta["name"]) for node in traced.inputs}
+        names = node_names(traced) | {node: node.meta["name"] for node in traced.inputs}
+        self._classes = {node: starred(name) for node, name in names.items()} if len(names) > _FEW_OPS else names
         self._kinds = {n: self._kind(n) for n in self._nodes if n in self._classes and _is_sharded(n)}
         self._slots = self._find_slots()
         for node in traced.inputs:

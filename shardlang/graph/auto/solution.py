@@ -18,7 +18,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.core.units import format_bytes, format_seconds
+from shardlang.core.units import aligned, format_bytes, format_seconds
 from shardlang.graph.auto import files
 from shardlang.graph.auto.naming import node_names, starred
 from shardlang.graph.auto.step import Estimate, bound, named_inputs, output_places
@@ -141,8 +141,7 @@ class Solution:
         ]
         whole = [name for name, spec in rows if "S" not in spec and "P" not in spec]
         rows = [row for row in rows if row[0] not in whole]
-        width = max((len(name) for name, _ in rows), default=0)
-        lines = [f"  {name:{width}}  {spec}" for name, spec in rows[:MAX_ROWS]]
+        lines = aligned([("", *row) for row in rows[:MAX_ROWS]]).splitlines()
         lines += [f"  and {len(rows) - MAX_ROWS} more"] * (len(rows) > MAX_ROWS)
         lines += [f"  {'the rest is' if rows else 'all is'} replicated"] * bool(whole)
         title = f"Solution on {self.mesh}"

@@ -168,6 +168,7 @@ def _activations(programs: list[Program], results: int) -> int:
     home = dict(zip(programs[-1].inputs, forward.outputs[results:], strict=False)) if len(programs) > 1 else {}
     counted_apart = {*forward.inputs, *(s.reads[0].memory for s in programs[-1].body if _is_kept_gradient(s))}
     users: dict[Value, int] = {}
+    staging: dict[Value, int] = {}
     now = peak = 0
 
     def count(value: Value, change: int) -> None:
@@ -175,12 +176,16 @@ def _activations(programs: list[Program], results: int) -> int:
         memory = home.get(value.memory, value).memory
         users[memory] = users.get(memory, 0) + change
         if users[memory] == (change > 0) and memory not in counted_apart:
-            now += change * memory.nbytes
+            now += change * staging.get(memory, memory.nbytes)
             peak = max(peak, now)
 
     for program in programs:
         for step, dead in zip(program.body, program.last_uses(), strict=True):
-            early = [t.makes[0] for t in step.transfers] if isinstance(step, Start) else []
+            early = []
+            if isinstance(step, Start):  # a bucket or a reduction also has buffers, on both ends, while in flight
+                early = [*step.makes, *(t.makes[0] for t in step.transfers)]
+                copies = 2 if len(step.transfers) > 1 else bool(step.transfers[0].plan.src.pending)
+                staging[step.makes[0]] = copies * sum(max(t.plan.received) for t in step.transfers)
             for value in early or [value for value in step.makes if value not in users or value.base is not None]:
                 count(value, 1)
             for value in dead:
