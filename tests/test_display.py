@@ -102,7 +102,7 @@ def test_auto_writes_the_file_that_explain_reads(run, tmp_path, monkeypatch):
 def test_a_missing_extra_is_named():
     script = "import sys; sys.modules.update(scipy=None, transformers=None, hypothesis=None); import shardlang as sl\n"
     script += "for use in (lambda: sl.testing, lambda: sl.auto_shard(0, 0, 0)):\n"
-        " try: use()\n except ImportError as e: print(e)\n"
+    script += " try: use()\n except ImportError as e: print(e)\n"
     script += "from shardlang.cli import main; main('explain m --mesh 2'.split())"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert re.findall(r"shardlang\[(\w+)\]", done.stdout + done.stderr) == ["testing", "auto", "models"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import gc
 import glob
 import sys
 import time
@@ -28,6 +27,7 @@ from shardlang.graph.auto.solution import Solution
 from shardlang.graph.auto.step import Step, checked
 from shardlang.graph.costs import Hardware, neutral_name
 from shardlang.graph.jit.lowering import Choice
+from shardlang.graph.jit.tracing import without_collection
 from shardlang.runtime.job import runs_here, transport_for
 from shardlang.tensor.modules import tied_names
 
@@ -37,19 +37,7 @@ QUIET_SECONDS = 2.0
 SMALL_GRAPH = 3000  # ops
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes millions of small objects that stay alive, and looking for cycles among them is slow."""
-    resume = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if resume:
-            gc.enable()
-
-
-@_without_collection()
+@without_collection()
 def auto_shard(
     module: nn.Module,
     args: Any,
@@ -103,7 +91,7 @@ def auto_shard(
     return solution
 
 
-@_without_collection()
+@without_collection()
 def price(
     module: nn.Module,
     args: Any,

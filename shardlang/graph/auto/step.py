@@ -17,7 +17,7 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.graph.costs import Hardware, Work
 from shardlang.graph.jit import trees
-from shardlang.graph.jit.lookahead import plan_backward, plan_forward
+from shardlang.graph.jit.lookahead import plan_backward, plan_forward, usual_tangent
 from shardlang.graph.jit.lowering import Lowered, Policy
 from shardlang.graph.jit.passes import overlap
 from shardlang.graph.jit.program import Compute, Emit, Program, Start, Value
@@ -92,8 +92,7 @@ class Step:
         stages = [forward := plan_forward(self.trace, likes, policy)]
         results = forward.program.outputs[: len(self.trace.outputs)]
         if self.trace.grads:
-            first = min(self.trace.tangents)
-            stages.append(plan_backward(self.trace, forward, {first: _reduced(results[first].like)}, policy))
+            stages.append(plan_backward(self.trace, forward, usual_tangent(self.trace, forward), policy))
         graph = self._graph(stages)
         state = {n: like.layout for n, like in zip(self.trace.inputs, likes, strict=True) if isinstance(like, Form)}
         compute = sum(node.compute_seconds for node in graph.nodes)
@@ -156,10 +155,6 @@ def bound(name: str, node: fx.Node, spec: Spec | str, mesh: Mesh) -> Layout:
         return Layout(node.meta["like"].shape, spec, mesh, node.meta["like"].dtype)
     except ShardingError as error:
         raise ShardingError(f"{name}: {error}") from None
-
-
-def _reduced(like: Any) -> Any:
-    return like.with_layout(like.layout.reduced()) if isinstance(like, Form) else like
 
 
 def _activations(programs: list[Program], results: int) -> int:

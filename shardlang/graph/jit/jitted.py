@@ -15,7 +15,7 @@ from shardlang.graph.jit import trees
 from shardlang.graph.jit.lowering import Policy
 from shardlang.graph.jit.running import Planned, signature
 from shardlang.graph.jit.simplify import simplify
-from shardlang.graph.jit.tracing import Trace, trace
+from shardlang.graph.jit.tracing import Trace, trace, without_collection
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, watch
 
@@ -68,6 +68,7 @@ class Jitted:
                     return planned, inputs
         return None
 
+    @without_collection()
     def _plan(self, given: list[torch.Tensor], skeleton: Any, args: tuple, kwargs: dict) -> tuple[Planned, list[Any]]:
         try:
             hash(tuple(trees.constants(skeleton)))

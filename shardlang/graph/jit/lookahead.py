@@ -27,25 +27,34 @@ from shardlang.rules.call import Call
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy, choose, ranked
 from shardlang.tensor.decide import binding_of
+from shardlang.tensor.held import Form
 
-_LESS = 1 - 1e-9
+WORTH_TRYING = 0.02  # of the communication time, that leaning must promise to save
 
 
 def plan_forward(trace: Trace, likes: list[Like], policy: Policy | None) -> Lowered:
     """A forward program is judged together with the backward pass from its first differentiable output."""
 
     def seconds(forward: Lowered) -> float:
-        tangents: Any = {i: forward.program.outputs[i].like for i in list(trace.tangents)[:1]}
-        return forward.seconds + (plan_backward(trace, forward, tangents, policy).seconds if trace.grads else 0)
+        return forward.seconds + (
+            plan_backward(trace, forward, usual_tangent(trace, forward), policy).seconds if trace.grads else 0
+        )
 
     found = list(_candidates(functools.partial(lower_forward, trace, likes), policy))
     return min(found, key=seconds) if len(found) > 1 else found[0]
 
 
+def usual_tangent(trace: Trace, forward: Lowered) -> dict[int, Like]:
+    """The gradient of the first differentiable output, such as a loss, in that output's layout."""
+    like: Any = forward.program.outputs[first := min(trace.tangents)].like
+    return {first: like.with_layout(like.layout.reduced()) if isinstance(like, Form) else like}
+
+
 def plan_backward(trace: Trace, forward: Lowered, tangents: dict[int, Like], policy: Policy | None) -> Lowered:
-    return min(
-        _candidates(functools.partial(lower_backward, trace, forward, tangents), policy), key=lambda x: x.seconds
-    )
+    if (key := tuple(tangents.items())) not in forward.backwards:
+        found = _candidates(functools.partial(lower_backward, trace, forward, tangents), policy)
+        forward.backwards[key] = min(found, key=lambda lowered: lowered.seconds)
+    return forward.backwards[key]
 
 
 def _candidates(lower: Callable[[Policy], Lowered], policy: Policy | None) -> Iterator[Lowered]:
@@ -86,19 +95,21 @@ def _leanings(lowered: Lowered) -> dict[fx.Node, Choice]:
     demands: dict[fx.Node, Layout | None] = dict(lowered.targets)
     leanings: dict[fx.Node, Choice] = {}
     known: dict[Any, Strategy] = {}
+    saved = 0.0
     for node, (call, strategy) in reversed(lowered.steps.items()):
         wants = tuple(demands.get(result) for result in node.meta["results"])
         if strategy.placement and len(wants) == len(strategy.results) and not written_names(node.target):
             before, binding = _cost(strategy, wants), strategy.placement.binding
             if before > strategy.seconds:
                 strategy = known[binding, wants] = known.get((binding, wants)) or choose(binding, call, wants)
-                if _cost(strategy, wants) < before * _LESS:
+                if (gain := before - _cost(strategy, wants)) > before * 1e-9:
+                    saved += gain
                     leanings[node] = Choice((), wants)
         if len(strategy.plans) == len(operands := operands_of(node)):
             for operand, route in zip(operands, strategy.plans, strict=True):
                 if (route.src.shape, route.src.mesh) == (route.dst.shape, route.dst.mesh):
                     demands[operand] = route.dst if demands.get(operand, route.dst) == route.dst else None
-    return leanings
+    return leanings if saved > WORTH_TRYING * lowered.seconds else {}
 
 
 def _cost(strategy: Strategy, wants: tuple[Layout | None, ...]) -> float:

@@ -63,6 +63,7 @@ class Lowered:
     owed: dict[int, Plan]  # by input, the plans that take them there
     saved: dict[Any, Hashable]  # a forward program's further outputs, nodes and keys, and what `record` calls them
     detached: frozenset[int] = frozenset()  # outputs that are copies of views of inputs
+    backwards: dict[Any, Lowered] = attrs.Factory(dict)  # those planned for it, by their tangents
 
     @property
     def seconds(self) -> float:

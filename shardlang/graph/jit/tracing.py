@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
@@ -90,6 +91,18 @@ def without_data(*observers: watch.Observer) -> Iterator[contextlib.ExitStack]:
         contextlib.ExitStack() as stack,
     ):
         yield stack
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Planning makes millions of small objects that stay alive, and looking for cycles among them is slow."""
+    resume = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if resume:
+            gc.enable()
 
 
 def spare_generators(values: Any, stack: contextlib.ExitStack) -> None:

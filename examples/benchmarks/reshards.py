@@ -1,0 +1,36 @@
+"""Every reshard of a 4 MiB matrix that moves data, on 2x2 ranks, as a geometric mean."""
+
+import functools
+import itertools
+import statistics
+
+import torch
+from timing import DEVICE, launch, race, report
+
+import shardlang as sl
+
+SPECS = ["RR", "S0R", "S1R", "RS0", "RS1", "S0S1", "S1S0", "S01R", "RS01"]  # those that DTensor has too
+
+
+def redistribute(d, placements):
+    return d.redistribute(placements=placements).to_local().view(-1)[0].item()  # reading it waits for it
+
+
+def reshard(x, spec):
+    return x.reshard(spec).local.view(-1)[0].item()
+
+
+def measure():
+    mesh, whole, rows = sl.Mesh((2, 2)), torch.ones(1024, 1024, device=DEVICE), []
+    for src, dst in itertools.permutations(SPECS, 2):
+        if any(sl.plan_reshard(whole.shape, src, dst, mesh).received):
+            x, placements = sl.shard(whole, src, mesh), sl.to_dtensor(sl.shard(whole, dst, mesh)).placements
+            theirs = functools.partial(redistribute, sl.to_dtensor(x), placements)
+            rows.append(race({"DTensor": theirs, "shardlang": functools.partial(reshard, x, dst)}, 5, repeats=4))
+    return len(rows), {name: statistics.geometric_mean(row[name] for row in rows) for name in rows[0]}
+
+
+def main():
+    if result := launch(measure, 4):
+        print(f"  {result[0]} reshards")
+        report(result[1], "shardlang")

@@ -1,0 +1,30 @@
+"""Benchmarks beside DTensor, DDP, FSDP2 and hand-written Megatron layers. Each ratio is from one interleaved run."""
+
+import argparse
+import importlib
+import os
+import platform
+
+NAMES = ["dispatch", "reshards", "gpt2", "data_parallel", "scaling", "auto", "checkpoints", "endurance"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(NAMES)} (default: all)")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs a GPU for each rank")
+    parser.add_argument("--rounds", type=float, default=1, help="multiplies the number of timed rounds")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no benchmark {unknown.pop()}: choose from {', '.join(NAMES)}")
+    os.environ |= {"OMP_NUM_THREADS": "1", "BENCHMARK_ROUNDS": str(options.rounds), "TRANSFORMERS_VERBOSITY": "error"}
+    if options.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    import torch
+
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU: use --device cpu")
+    print(f"torch {torch.__version__}, {options.device}, {os.cpu_count()} {platform.machine()} cores, a thread a rank")
+    for name in options.names or NAMES:
+        benchmark = importlib.import_module(name)
+        print(f"\n{name}: {benchmark.__doc__.splitlines()[0]}", flush=True)
+        benchmark.main()
