@@ -42,6 +42,15 @@ without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 without_autocast: Any = torch._C._DisableAutocast
 below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 without_modes: Any = _disable_current_modes
+_BINDINGS: dict[Any, Any] = {
+    torch.ops.aten.t.default: torch.t,
+    torch.ops.aten.transpose.int: torch.transpose,
+    torch.ops.aten.view.default: torch.Tensor.view,
+    torch.ops.aten.sum.dim_IntList: torch.sum,
+    torch.ops.aten.mm.default: torch.mm,
+    torch.ops.aten.bmm.default: torch.bmm,
+    torch.ops.aten.addmm.default: torch.addmm,
+}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -50,8 +59,8 @@ def schema(op: OpOverload) -> Any:
 
 
 def bare(op: Any) -> Callable[..., Any]:
-    """The op without its Python wrapper, which saves a call."""
-    return op._op if type(op) is OpOverload else op
+    """The op's cheapest entry point: its own binding, or else the op without its Python wrapper."""
+    return _BINDINGS.get(op) or op._op if type(op) is OpOverload else op
 
 
 def is_composite(op: OpOverload) -> bool:

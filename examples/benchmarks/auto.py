@@ -44,5 +44,6 @@ def stepper(solution, model, batch):
 def main():
     for kind, name, predicted, seconds, best in launch(measure, 4) or ():
         print(
-            f"  {kind:6} {name:14} predicted {predicted * 1e3:6.0f} ms, measured {seconds * 1e3:6.0f} ms  {seconds / best:5.2f} x auto_shard"
+            f"  {kind:6} {name:14} predicted {predicted * 1e3:6.0f} ms, "
+            f"measured {seconds * 1e3:6.0f} ms  {seconds / best:5.2f} x auto_shard"
         )

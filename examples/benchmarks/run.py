@@ -16,6 +16,7 @@ if __name__ == "__main__":
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()}: choose from {', '.join(NAMES)}")
     os.environ |= {"OMP_NUM_THREADS": "1", "BENCHMARK_ROUNDS": str(options.rounds), "TRANSFORMERS_VERBOSITY": "error"}
+    os.environ |= {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::UserWarning"}  # the peers' advice
     if options.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -40,6 +40,7 @@ def main():
     found = {name: [launch(plan, 1, *case, traced) for traced in (False, True)] for name, case in cases.items()}
     for name, (seconds, size) in found.items():
         print(
-            f"  {name:8} {seconds:6.2f} s {seconds / found['base'][0]:5.1f} x   {size / 2**20:6.1f} MiB {size / found['base'][1]:5.1f} x"
+            f"  {name:8} {seconds:6.2f} s {seconds / found['base'][0]:5.1f} x"
+            f"   {size / 2**20:6.1f} MiB {size / found['base'][1]:5.1f} x"
         )
     print(f"  an uneven 3-D reshard on 8x8x8 ranks is planned in {launch(reshard, 1) * 1e3:.0f} ms")

@@ -33,7 +33,7 @@ class Distributed(Transport):
     """The ranks of the default process group. `native` lists the devices that use its own collectives."""
 
     def __init__(self) -> None:
-        self.world = dist.group.WORLD
+        self.world: Any = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.backends = dist.get_backend_config()
         self.native = {"cuda"}
@@ -78,13 +78,19 @@ class Distributed(Transport):
         return self._lowered(step, request, data)
 
     def _swap(self, step: Ticket, tag: int, swap: Swap) -> Wait:
-        ops = [dist.P2POp(dist.irecv, as_bytes(t), peer, tag=tag) for peer, _, t in swap.receives if t.numel()]
-        ops += [dist.P2POp(dist.isend, as_bytes(t), peer, tag=tag) for _, peer, t in swap.sends if t.numel()]
-        if not ops:
+        messages = [(dist.irecv, as_bytes(t), peer) for peer, _, t in swap.receives if t.numel()]
+        messages += [(dist.isend, as_bytes(t), peer) for _, peer, t in swap.sends if t.numel()]
+        if not messages:
             return lambda: None
         with self._agreement.waiting(step):
-            works = dist.batch_isend_irecv(ops)
-        return lambda: self._wait(step, works, ops[0].tensor)
+            if messages[0][1].is_cuda:  # NCCL must be given both directions at once
+                works = dist.batch_isend_irecv([dist.P2POp(*message, tag=tag) for message in messages])
+            else:
+                works = [
+                    (self.world.recv if how is dist.irecv else self.world.send)([t], peer, tag)
+                    for how, t, peer in messages
+                ]
+        return lambda: self._wait(step, works, messages[0][1])
 
     def _wait(self, step: Ticket, works: Sequence[Any], data: torch.Tensor) -> None:
         # On CUDA, a wait without a timeout only orders the streams; NCCL's watchdog keeps the time.

@@ -16,13 +16,15 @@ from shardlang.rules.lookup import is_value_blind
 from shardlang.tensor import grads, watch
 from shardlang.tensor.decide import decide
 from shardlang.tensor.execution import Decision
+from shardlang.tensor.held import Held
 from shardlang.tensor.mirrors import current
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.registry import HANDLERS
-from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.task import Opaque
 
 MAX_DECISIONS = 8192
+_DETACH = torch.ops.aten.detach.default
 _NUMBERS = (int, float, bool, complex)
 _decisions: dict[tuple, Decision] = {}
 revision = 0  # counts the changes to the rules and the handlers
@@ -41,6 +43,14 @@ _entries: dict[int, _Entry] = {}
 def dispatch(cls: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     if watch.count:
         return watch.through(execute, op, args, kwargs or {})
+    if len(args) == 1 and not kwargs:  # most ops of a backward pass are `t` and `detach`
+        held = getattr(args[0], "_held", None)
+        if held is not None and held.mirror is None and held.reduced is None:
+            if op is _DETACH and held.plain is None:
+                return wrap(Held(held.form, held.shards, held.clock, None, held.offset))
+            entry = _entries.get(id(op))
+            if entry is not None and entry.handler is None and (decision := _decisions.get((entry, (), held.form))):
+                return decision(args, {}, [held], [])
     return execute(op, args, kwargs or {})
 
 

@@ -111,9 +111,10 @@ class Run(_Placing):
         task = self.task
         if self.direct and self.single and not watch.count and task.functions and len(task.functions) == 1:
             # The usual case on real ranks: `compute`, without its loops.
-            shard, form = task.functions[0](*[held.shards[0] for held in operands], *scalars), task.forms[0]
+            base, form = operands[0], task.forms[0]
+            shards = base.shards if len(operands) == 1 else [held.shards[0] for held in operands]
+            shard = task.functions[0](*shards, *scalars)
             if task.offsets is not None:
-                base = operands[0]
                 return wrap(Held(form, [shard], base.clock, base.mirror, base.offset + task.offsets[0]))
             stride = form.local_strides[0]
             return wrap(Held(form, [shard if shard.stride() == stride else in_order(shard, stride)]))

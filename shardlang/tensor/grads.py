@@ -29,7 +29,7 @@ from shardlang.tensor.sharded import ShardedTensor, held_of, wrap
 
 BUCKET_BYTES = 16 << 20  # a bucket leaves when it holds this much
 ALONE_BYTES = 2 << 20  # a gradient this large is not worth copying into one
-MAX_FLIGHTS = 4  # bounds the memory of unreduced gradients
+MAX_FLIGHTS = 2  # bounds the memory of unreduced gradients
 _slot: Any = torch.Tensor.grad
 
 
@@ -97,9 +97,13 @@ def write(tensor: ShardedTensor, grad: torch.Tensor | None) -> None:
         _slot.__set__(tensor, grad)  # PyTorch checks its shape, dtype and device
         if getattr(grad, "sharding", None) != tensor.sharding.reduced():
             grad = _in_layout(tensor, grad)
-    _slot.__set__(tensor, grad if tensor._account is None else None)
-    if tensor._account is not None:
+    account = tensor._account
+    if account is None or grad is not None:
+        _slot.__set__(tensor, grad if account is None else None)
+    if account is not None and (account.busy or account.owed):
         tensor._account = Account(tensor._held.form, grad)  # whatever is under way ends in the old one
+    elif account is not None:
+        account.total = grad
 
 
 def _collect(leaf: Any) -> None:
@@ -113,7 +117,17 @@ def _collect(leaf: Any) -> None:
         grad, before = _in_layout(leaf, grad), read(leaf)
         leaf._account.total = grad if before is None else before + grad
     else:
-        deposit(leaf, current(held_of(grad, leaf._held.form)))
+        held, account = current(held_of(grad, leaf._held.form)), leaf._account
+        if (
+            account.total is None
+            and held.form is leaf._held.form
+            and held is getattr(grad, "_held", None)
+            and not held.form.layout.pending
+            and held.mirror is None
+        ):
+            account.total = grad
+        else:
+            deposit(leaf, held)
 
 
 def deposit(leaf: ShardedTensor, grad: Held) -> None:

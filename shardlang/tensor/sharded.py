@@ -170,10 +170,10 @@ _torch.allow_foreach(ShardedTensor)
 
 
 def wrap(held: Held, kind: type = ShardedTensor) -> ShardedTensor:
-    form = held.form
-    dtype = form.layout.dtype
-    offset = held.offset // dtype.itemsize if held.offset else None
-    tensor = _torch.make_wrapper(kind, form.layout.shape, form.stride, offset, None, dtype, torch.strided, form.device)
+    layout, offset = held.form.layout, held.offset // held.form.layout.dtype.itemsize if held.offset else None
+    tensor = _torch.make_wrapper(
+        kind, layout.shape, held.form.stride, offset, None, layout.dtype, torch.strided, held.form.device
+    )
     tensor._held = held
     return tensor
 
