@@ -24,8 +24,8 @@ def ours(model, mesh, wrap):
     return step
 
 
-def measure(shape, peer):
-    mesh, losses = sl.Mesh(shape, ("dp", "tp")), {}
+def contenders(shape, peer, losses):
+    mesh = sl.Mesh(shape, ("dp", "tp"))
     ids = torch.randint(50257, (4, 64), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def contender(name, prepare):
@@ -49,7 +49,11 @@ def measure(shape, peer):
         "eager": lambda model: ours(model, mesh, lambda model: model),
         "jit": lambda model: ours(model, mesh, sl.jit),
     }
-    times = race({name: contender(name, prepare) for name, prepare in prepares.items()}, 9)
+    return {name: contender(name, prepare) for name, prepare in prepares.items()}
+
+
+def measure(shape, peer):
+    times = race(contenders(shape, peer, losses := {}), 9)
     torch.testing.assert_close([losses["eager"], losses["jit"]], [losses[peer]] * 2, rtol=1e-3, atol=0)
     return times
 

@@ -138,7 +138,10 @@ class Distributed(Transport):
             wait()
             if not request.reduction:
                 return [torch.stack(parts)]
-            total = combine(parts, request.reduction) if len(parts) > 1 else parts[0].clone()
+            if len(parts) == 2 and request.reduction == "sum" and data.dtype in _SUMMABLE:
+                total = parts[1 - me].add_(parts[me])  # two terms give the same bits in either order
+            else:
+                total = combine(parts, request.reduction) if len(parts) > 1 else parts[0].clone()
             if not chunked:
                 return [total]
             out = torch.empty_like(data)

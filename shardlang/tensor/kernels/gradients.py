@@ -23,5 +23,5 @@ def _add_gradients(x: Any, y: Any, *, alpha: Any = 1) -> Any:
     final, pending = sorted((held.form.layout for held in terms), key=lambda layout: len(layout.pending))
     if pending.reduction != "sum" or not set(final.pending) < set(pending.pending) or plan(final, pending).communicates:
         return NotImplemented
-    x, y = (wrap(held if held.form.layout == pending else to_layout(held, pending)) for held in terms)
+    x, y = (wrap(held if held.form.layout == pending else to_layout(held, pending, borrow=True)) for held in terms)
     return torch.ops.aten.add.Tensor(x, y, alpha=alpha)
