@@ -61,7 +61,7 @@ def train(options):
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], options.dropout)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, **dropout).train()
-    resuming = options.checkpoint is not None and os.path.exists(options.checkpoint)
+    resuming = options.checkpoint is not None and os.path.exists(os.path.join(options.checkpoint, ".metadata"))
     # One process draws other dropout masks, so it is only a yardstick without them.
     twin = copy.deepcopy(model) if sl.rank() == 0 and not options.dropout and not resuming else None
     twin_optimizer = twin and torch.optim.AdamW(twin.parameters(), options.lr)

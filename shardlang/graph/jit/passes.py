@@ -74,6 +74,7 @@ def reuse_memory(program: Program) -> Program:
     last = {value.memory: place for place, step in enumerate(program.body) for value in step.reads}
     kept, body = {value.memory for value in program.inputs + program.outputs}, []
     kept |= {step.reads[0].memory for step in program.body if isinstance(step, Emit)}
+    kept |= {transfer.reads[0].memory for transfer in program.transfers() if transfer.borrow}  # its result may alias it
     dense = {
         v
         for step in program.body

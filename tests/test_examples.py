@@ -1,0 +1,81 @@
+"""The examples run. GPT-2's runs here on a tiny model; `make demo` runs the pretrained one."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from conftest import LONG
+from helpers import ROOT
+
+
+def command(name, *arguments):
+    return [sys.executable, str(ROOT / "examples" / name), *map(str, arguments)]
+
+
+def run(name, *arguments):
+    done = subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"^step (\d+)/\d+  loss (\S+)", output, re.M)}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("custom_rmsnorm.py", "one device's values"),
+        ("where_strategies.py", "25 of them"),
+        ("pad_vocabulary.py", "state dict: 50257"),
+        pytest.param("auto_shard_llama.py", "q_proj.weight", marks=pytest.mark.skipif(not LONG, reason="long profile")),
+        pytest.param("finetune_smollm.py", "one process: '", marks=pytest.mark.skipif(not LONG, reason="long profile")),
+    ],
+)
+def test_an_example(name, expected):
+    assert expected in run(name)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, n_head=3)).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    return ["--model", folder, "--lr", "1e-2"]
+
+
+def test_gpt2_under_two_torchrun_nodes_and_jit_equals_one_process(tiny):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        options = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
+    script = command("finetune_gpt2.py", *tiny, "--jit", "--steps", 3)[1:]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    nodes = [
+        subprocess.Popen([*torchrun, "--node-rank", node, *script], stdout=subprocess.PIPE, text=True) for node in "01"
+    ]
+    try:
+        output = "".join(node.communicate(timeout=400)[0] for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert output.count("| one process") == 3 and "with 0 gather fallbacks" in output
+
+
+def test_gpt2_killed_on_2x2_resumes_on_2_ranks_with_the_same_losses(tiny, tmp_path):
+    options = [*tiny, "--dropout", 0.1, "--steps", 12]
+    expected = losses(run("finetune_gpt2.py", *options, "--mesh", "1x1"))
+    arguments = command("finetune_gpt2.py", *options, "--checkpoint", tmp_path / "run")
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, start_new_session=True) as job:
+        before = losses("".join(job.stdout.readline() for _ in range(4)))
+        os.killpg(job.pid, signal.SIGKILL)
+    after = losses(run("finetune_gpt2.py", *options, "--mesh", "1x2", "--checkpoint", tmp_path / "run"))
+    assert max(before) == 3 < min(after) < 12
+    assert before | after == pytest.approx({step: expected[step] for step in before | after}, rel=1e-4)
