@@ -256,3 +256,37 @@ def test_saved_values_are_freed_by_backward():
     del x
     y.sum().backward()
     assert memory() is None
+
+
+def test_a_result_that_a_module_keeps_does_not_join_the_next_steps_graph():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.latest = super().forward(x).exp()
+            return self.latest.sum()
+
+    plain, x = Keeping(4, 3), torch.randn(5, 4)
+    model = sl.shard_module(copy.deepcopy(plain), {"weight": "S1R"}, MESH)
+    for run in (sl.jit(model), plain):
+        for scale in (1, 2, 3):
+            run(x * scale).backward()
+    same((model.latest, gradients(model)), (plain.latest, gradients(plain)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_runs_without_gradients_and_updates_buffers(mode):
+    plain, x = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)), torch.randn(5, 4)
+    model = sl.shard_module(copy.deepcopy(plain), {"0.weight": "S1R"}, MESH)
+    with mode():
+        found = sl.jit(model)(sl.shard(x, "S0R", MESH))
+        same((found, model.state_dict()), (plain(x), plain.state_dict()))
+    assert not found.requires_grad
+
+
+def test_a_jitted_block_inside_a_checkpoint_and_inside_another():
+    plain, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(5, 4, requires_grad=True)
+    model = sl.shard_module(copy.deepcopy(plain), {"0.weight": "S1R"}, MESH)
+    block = sl.jit(model)
+    y = checkpoint(block, checkpoint(block, sl.shard(x, "S0R", MESH), use_reentrant=True), use_reentrant=False)
+    sl.jit(lambda y: block(y).sum())(y).backward()
+    plain(plain(plain(x))).sum().backward()
+    same(gradients(model), gradients(plain))

@@ -7,8 +7,6 @@ import gpt2
 import torch
 from timing import launch
 
-import shardlang as sl
-
 KINDS = {"mm": "matrix products", "adam": "AdamW"}
 
 
@@ -30,14 +28,6 @@ def measure():
             **{kind: times[kind] / 2 for kind in sorted(times)},
             "waiting and Python": (total - times.total()) / 2,
         }
-        if sl.rank() == 0:
-            print(
-                name,
-                [
-                    (e.key, e.count, round(e.self_cpu_time_total / 2e3))
-                    for e in sorted(profile.key_averages(), key=lambda e: -e.self_cpu_time_total)[:12]
-                ],
-            )
     return rows
 
 

@@ -181,7 +181,8 @@ class Recorder(watch.Observer):
 
     def _describe(self, node: Node, op: Any, args: tuple, kwargs: dict) -> None:
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if isinstance(op, _torch.OpOverload) and all(tensor.layout == torch.strided for tensor in tensors):
+        homes = {(t.mesh, t._held.form.transport) for t in tensors if isinstance(t, ShardedTensor)}
+        if isinstance(op, _torch.OpOverload) and len(homes) == 1 and all(t.layout == torch.strided for t in tensors):
             node.call = describe(op, args, kwargs, [getattr(tensor, "_held", tensor) for tensor in tensors])
             node.plain = tuple(i for i, tensor in enumerate(tensors) if not isinstance(tensor, ShardedTensor))
 

@@ -5,6 +5,7 @@ A tensor there is an input, looked up at each call. Anything else is a constant,
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import operator
@@ -123,6 +124,6 @@ class Captures:
 
 
 def _names(code: Any) -> Iterator[str]:
-    yield from code.co_names
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"))
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _names(inner)

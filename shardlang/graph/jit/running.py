@@ -77,7 +77,7 @@ class Planned:
             _check_apart(inputs, self._written)
         if not self.trace.grads:
             return self.run_forward(inputs)[0]
-        return _Run.apply(self, *inputs)
+        return _Run.apply(self, inputs, *[inputs[i] for i in self.trace.grads])
 
     def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
         """The outputs, and the values that backward needs."""
@@ -107,9 +107,14 @@ class Planned:
 
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, planned: Planned, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, planned: Planned, inputs: list[torch.Tensor], *trained: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         outputs, ctx.saved = planned.run_forward(inputs)
-        ctx.planned, ctx.leaves = planned, [t if getattr(t, "_account", None) else None for t in inputs]
+        ctx.planned, ctx.leaves = (
+            planned,
+            {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_account", None)},
+        )
         tensors = (*inputs, *outputs)
         ctx.save_for_backward(*[tensors[i] for i in planned.watched])  # so that autograd notices a write to one
         ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in planned.trace.tangents])
@@ -129,12 +134,12 @@ class _Run(torch.autograd.Function):
         shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
         if not _torch.keeps_graph():
             ctx.saved = None
-        found: list[Any] = [None] * len(leaves)
+        found: dict[int, Any] = dict.fromkeys(ctx.planned.trace.grads)
         direct = _torch.fills_every_grad()
 
         def emit(index: int, shards: list[torch.Tensor]) -> None:
             """A parameter's gradient goes to its account at once, so that its reduction overlaps the rest."""
-            form, leaf = stage.emitted[index], leaves[index]
+            form, leaf = stage.emitted[index], leaves.get(index)
             if form is None:
                 found[index] = shards[0]
             elif direct and leaf is not None and _torch.count_hooks(leaf) == 1:
@@ -143,7 +148,7 @@ class _Run(torch.autograd.Function):
                 found[index] = wrap(Held(form, shards))
 
         stage(shards, emit)
-        return None, *found
+        return None, None, *found.values()
 
 
 def _real(value: Value) -> Any:
