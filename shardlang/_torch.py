@@ -172,10 +172,6 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
 def allow_foreach(kind: type) -> None:
     """Let optimizers and gradient clipping batch tensors of this type."""
     from torch.optim.optimizer import _foreach_supported_types as optimizers
@@ -249,4 +245,5 @@ def storage_info() -> Any:
 
 def storage_record_offset(file: Any) -> int:
     """Where the data starts in a file that `torch.save` made of one tensor."""
-    return torch._C.PyTorchFileReader(file).get_record_offset("data/0")
+    reader: Any = torch._C.PyTorchFileReader(file)
+    return reader.get_record_offset("data/0")

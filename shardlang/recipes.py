@@ -22,7 +22,7 @@ def gpt2(config: Any, tensor: Axis = None, fully_sharded: Axis = None) -> dict[s
     """GPT-2. Its weights are (in, out), and q, k and v are one of them."""
     size = config.hidden_size // config.num_attention_heads
     heads, rest = _split(tensor), _split(fully_sharded)
-    specs = {}
+    specs: dict[str, str] = {}
     fused = {"attn.c_attn": 3} | ({"crossattention.c_attn": 2, "q_attn": 1} if config.add_cross_attention else {})
     for name, count in fused.items():
         specs |= _layer(name, f"{rest} ({count}*{heads}*{size})", f"({count}*{heads}*{size})")
@@ -50,7 +50,7 @@ def bert(config: Any, tensor: Axis = None, fully_sharded: Axis = None) -> dict[s
     """BERT, and the models with its layer names."""
     width, rest = _split(tensor), _split(fully_sharded)
     heads = f"({width}*{config.hidden_size // config.num_attention_heads})"
-    specs = {}
+    specs: dict[str, str] = {}
     for name in ("query", "key", "value"):
         specs |= _layer(f"self.{name}", f"{heads} {rest}", heads)
     specs |= _layer("intermediate.dense", f"{width} {rest}", width)

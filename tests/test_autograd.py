@@ -51,7 +51,9 @@ def accumulation(model, x):
 
 def inference(model, x):
     with torch.inference_mode():
-        return model(x).softmax(0).view(-1).add_(1)
+        y = model(x).softmax(0).view(-1).add_(1)
+        views = model[0].weight.t()[1:], x.split(2), model.state_dict()
+    return y[2:].view(-1, 1) * 2, views
 
 
 def functional(model, x):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -91,7 +91,7 @@ class Adviser:
     def _gradients(self) -> dict[Hashable, Hashable]:
         """The values that backward ends in, each with the parameter or input that it is the gradient of."""
         read = {value for node in self.nodes for value in node.reads}
-        alike = collections.defaultdict(list)
+        alike: dict[Any, list[Hashable]] = collections.defaultdict(list)
         for value, (name, layout) in self.roots.items():
             alike[layout.shape].append(value)
             alike[layout.shape, name.rpartition(".")[0]].append(value)

@@ -12,6 +12,7 @@ import contextlib
 import hashlib
 import io
 import json
+import math
 import mmap
 import os
 import pickle
@@ -145,7 +146,9 @@ def _chunks(boxes: list[Box]) -> Iterator[Box]:
             dense = data.resolve_conj().resolve_neg().cpu().contiguous()
             start = int(dense.storage_offset()) * dense.itemsize
             storage = dense.untyped_storage()[start : start + dense.nbytes]
-            yield Box(offsets, torch.empty(0, dtype=dense.dtype, device="cpu").set_(storage, 0, dense.shape))
+            yield Box(
+                offsets, torch.empty(0, dtype=dense.dtype, device="cpu").set_(storage, 0, dense.shape, dense.stride())
+            )
 
 
 def _metadata(records: list[Any], entries: Mapping[str, Stored | None], paths: Any, ties: Mapping[str, str]) -> bytes:
@@ -158,7 +161,8 @@ def _metadata(records: list[Any], entries: Mapping[str, Stored | None], paths: A
     aliases: dict[str, list[str]] = {}
     for alias, key in ties.items():
         aliases.setdefault(key, []).append(alias)
-    places, checksums = {}, {}  # type: ignore[var-annotated]
+    places: dict[Any, Any] = {}
+    checksums: dict[str, dict[int, int]] = {}
     for first, offsets, sizes, file, start, length, checksum in records:
         checksums.setdefault(file, {})[start] = checksum
         for key in (first, *aliases.get(first, ())):
@@ -212,12 +216,12 @@ class Folder:
     def verify(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> None:
         covered = 0
         for chunk, _, within in self._overlaps(key, offsets, shape):
-            covered += np.prod([part.stop - part.start for part in within], dtype=np.int64)
+            covered += math.prod(part.stop - part.start for part in within)
             place = self._places[dcp.MetadataIndex(key, chunk.offsets)]
             with _reading(self._folder / place.relative_path, key):
                 if self._verify(place) and self._checksums is None and self._tensor(key, chunk).shape != chunk.sizes:
                     raise ValueError("a chunk has the wrong shape")
-        if covered != np.prod(shape, dtype=np.int64):
+        if covered != math.prod(shape):
             raise ShardingError(
                 f'{self._folder} is damaged: its chunks do not cover "{key}". Load an earlier checkpoint.'
             )

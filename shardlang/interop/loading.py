@@ -109,7 +109,7 @@ class _Loading:
     def _add_absent(self) -> None:
         """A fresh optimizer has no state yet, so its entries are made, each in its parameter's layout."""
         groups = {path[: path.index("param_groups")] for path in self.paths.values() if "param_groups" in path}
-        alike = collections.defaultdict(dict)  # type: ignore[var-annotated]
+        alike: dict[Any, dict[Any, torch.Tensor]] = collections.defaultdict(dict)
         for value in self.values.values():
             if isinstance(value, torch.Tensor):
                 alike[value.shape].setdefault(memory_of(value), value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -79,10 +79,10 @@ def _is_branch(value: Any, depth: int) -> bool:
     )
 
 
-def _ours(tensor: torch.Tensor) -> torch.Tensor:
+def _ours(tensor: Any) -> torch.Tensor:
     """A plain or sharded tensor with the same memory, less any padding."""
     if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
-        return shardlang.from_dtensor(tensor.detach())
+        return shardlang.from_dtensor(cast(Any, tensor).detach())
     if tensor.layout != torch.strided or tensor.is_quantized:
         raise ShardingError("a checkpoint holds only dense tensors: call to_dense() or dequantize() first")
     return unpad(tensor)

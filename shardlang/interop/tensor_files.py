@@ -25,7 +25,8 @@ DTYPES = {name: getattr(torch, kind) for name, kind in zip(_NAMES.split(), _TYPE
 
 def header(entries: Mapping[str, Stored | None]) -> tuple[bytes, dict[str, int]]:
     """The start of the file, and where each tensor's data goes. Wider dtypes come first, to keep all aligned."""
-    names, described, at = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    names, at = {dtype: name for name, dtype in DTYPES.items()}, 0
+    described: dict[str, Any] = {}
     tensors = {key: entry for key, entry in entries.items() if entry and entry.dtype in names}
     if others := [key for key in entries if key not in tensors]:
         raise ShardingError(f'safetensors cannot hold "{others[0]}": leave it out, or save to a folder')
@@ -39,7 +40,7 @@ def header(entries: Mapping[str, Stored | None]) -> tuple[bytes, dict[str, int]]
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, {
         key: 8 + len(text) + d["data_offsets"][0] for key, d in described.items()
-    }  # type: ignore[index, operator]
+    }
 
 
 def write(path: Path, team: Team, parts: Iterable[tuple[str, list[Box]]], entries: Mapping[str, Any]) -> None:

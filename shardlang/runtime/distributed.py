@@ -78,13 +78,13 @@ class Distributed(Transport):
         return self._lowered(step, request, data)
 
     def _swap(self, step: Ticket, tag: int, swap: Swap) -> Wait:
-        messages = [(dist.irecv, as_bytes(t), peer) for peer, _, t in swap.receives if t.numel()]
+        messages: list[Any] = [(dist.irecv, as_bytes(t), peer) for peer, _, t in swap.receives if t.numel()]
         messages += [(dist.isend, as_bytes(t), peer) for _, peer, t in swap.sends if t.numel()]
         if not messages:
             return lambda: None
         with self._agreement.waiting(step):
             if messages[0][1].is_cuda:  # NCCL must be given both directions at once
-                works = dist.batch_isend_irecv([dist.P2POp(*message, tag=tag) for message in messages])
+                works = dist.batch_isend_irecv([dist.P2POp(how, t, peer, tag=tag) for how, t, peer in messages])
             else:
                 works = [
                     (self.world.recv if how is dist.irecv else self.world.send)([t], peer, tag)

@@ -27,12 +27,16 @@ from shardlang.tensor.sharded import ShardedTensor, wrap
 MAX_BOXES = 1 << 14
 
 
+def _offsets(offsets: Any) -> tuple[int, ...]:
+    return as_sizes(offsets, "a shard's offsets")
+
+
 @attrs.frozen(eq=False)
 class Shard:
     """A plain tensor, and where its first element lies in the whole one."""
 
     tensor: torch.Tensor = attrs.field(validator=attrs.validators.instance_of(torch.Tensor))
-    offsets: tuple[int, ...] = attrs.field(converter=lambda offsets: as_sizes(offsets, "a shard's offsets"))
+    offsets: tuple[int, ...] = attrs.field(converter=_offsets)
 
 
 class _Box(NamedTuple):
@@ -128,7 +132,7 @@ def _check_tiling(boxes: list[_Box], shape: tuple[int, ...]) -> None:
         return (np.minimum(highs[:count], high) - np.maximum(lows[:count], low)).clip(0).prod(axis=1)
 
     for i, box in enumerate(boxes):
-        for j in shares(lows[i], highs[i], i).nonzero()[0]:
+        for j in shares(lows[i], highs[i], i).nonzero()[0].tolist():
             both = _span(np.maximum(lows[i], lows[j]), np.minimum(highs[i], highs[j]))
             raise ShardingError(f"{boxes[j]} and {box} overlap in {both}. {advice}")
     low, high = np.zeros(len(shape), dtype=np.int64), np.array(shape, dtype=np.int64)

@@ -73,7 +73,7 @@ def binding_of(call: Call) -> Binding | None:
     """The call's own rule, bound to its shapes; None if it runs in some other way."""
     builder = None if is_listwise(call.op) else builder_of(call.op)
     rule = builder(call) if builder and call.returned is not NotImplemented else None
-    return rule and bind(rule, call)
+    return None if rule is None else bind(rule, call)
 
 
 def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...], blind: bool) -> Decision:

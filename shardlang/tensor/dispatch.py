@@ -12,7 +12,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.rules.call import leaves, substitute
-from shardlang.rules.lookup import is_value_blind
+from shardlang.rules.lookup import is_value_blind, is_view
 from shardlang.tensor import grads, watch
 from shardlang.tensor.decide import decide
 from shardlang.tensor.execution import Decision
@@ -41,6 +41,10 @@ _entries: dict[int, _Entry] = {}
 
 
 def dispatch(cls: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    if torch.is_inference_mode_enabled() and is_view(op) and not args[0].is_inference():
+        views = watch.through(execute, op, args, kwargs or {})
+        with torch.inference_mode(False):  # they share their base's version counter, so they must be ordinary too
+            return substitute(views, ShardedTensor, lambda view: wrap(view._held))
     if watch.count:
         return watch.through(execute, op, args, kwargs or {})
     if len(args) == 1 and not kwargs:  # most ops of a backward pass are `t` and `detach`

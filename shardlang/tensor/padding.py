@@ -102,7 +102,7 @@ class _Padded:
             return carry(source, result) if keeps and isinstance(result, torch.Tensor) else result  # type: ignore[arg-type]
 
 
-class PaddedTensor(_Padded, torch.Tensor):  # type: ignore[misc]
+class PaddedTensor(_Padded, torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
@@ -110,7 +110,7 @@ class PaddedTensor(_Padded, torch.Tensor):  # type: ignore[misc]
         return twin
 
 
-class PaddedShardedTensor(_Padded, ShardedTensor):  # type: ignore[misc]
+class PaddedShardedTensor(_Padded, ShardedTensor):
     pass
 
 

@@ -67,7 +67,7 @@ def to_shards(tensor: ShardedTensor) -> list[torch.Tensor]:
 def _layout(
     shards: list[torch.Tensor], spec: Spec, mesh: Mesh, shape: tuple[int, ...] | None, transport: Transport
 ) -> Layout:
-    own = [[list(s.shape), str(s.dtype)] for s in shards]
+    own: list[Any] = [[list(s.shape), str(s.dtype)] for s in shards]
     what = f'from_local as "{spec}" of shape {shape} on {mesh!r}'
     shared = transport.share(mesh, what, lambda: own[0], once=shape is not None)
     places = [mesh.positions[rank] for rank in sorted(mesh.ranks)] if shared else transport.positions(mesh)

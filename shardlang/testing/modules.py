@@ -32,13 +32,13 @@ def check_module(
     for name in [*theirs, *ours.keys() - theirs.keys()]:
         if problem := difference(ours.get(name), theirs.get(name), tolerance):
             raise AssertionError(f"{name} differs before anything runs: {problem}")
-    inputs = (args, kwargs), _torch.tree_map_only(ShardedTensor, whole, (args, kwargs))
-    found, expected = _run(sharded, *inputs[0], None), _run(plain, *inputs[1], None)
+    plain_args, plain_kwargs = _torch.tree_map_only(ShardedTensor, whole, (args, kwargs))
+    found, expected = _run(sharded, args, kwargs, None), _run(plain, plain_args, plain_kwargs, None)
     for name, value in expected.items():
         if problem := difference(found.get(name), value, tolerance):
             traces = _Trace(), _Trace()
-            _run(sharded, *inputs[0], traces[0])
-            _run(plain, *inputs[1], traces[1])
+            _run(sharded, args, kwargs, traces[0])
+            _run(plain, plain_args, plain_kwargs, traces[1])
             raise AssertionError("\n  ".join([*_first_fault(*traces, tolerance), f"{name} differs: {problem}"]))
 
 
@@ -94,8 +94,8 @@ def _run(module: nn.Module, args: tuple, kwargs: dict, trace: _Trace | None) -> 
 
 
 def _first_fault(ours: _Trace, theirs: _Trace, tolerance: float | None) -> Iterator[str]:
-    keys = ([(step.name, step.scope.module) for step in trace.steps] for trace in (ours, theirs))
-    blocks = difflib.SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks()
+    first, second = ([(step.name, step.scope.module) for step in trace.steps] for trace in (ours, theirs))
+    blocks = difflib.SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
     pairs = [(ours.steps[a + i], theirs.steps[b + i]) for a, b, size in blocks for i in range(size)]
     forward = (("", a, x, y) for a, b in pairs for x, y in zip(a.values, b.values, strict=False))
     backward = (("the gradient of ", a, a.grads.get(i), y) for a, b in pairs[::-1] for i, y in b.grads.items())

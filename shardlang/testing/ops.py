@@ -101,7 +101,7 @@ def _meshes(tensors: Sequence[torch.Tensor]) -> list[Mesh]:
     """Two and three ranks; for each size, the fewest ranks that leave one empty; and two axes."""
     sizes = {size for tensor in tensors for size in tensor.shape}
     empty = {next((k for k in range(2, MAX_RANKS) if -(-n // k) * (k - 1) >= n), 2) for n in sizes}
-    return [Mesh(shape, simulate=True) for shape in (*sorted({2, 3} | empty), (2, 3))]
+    return [Mesh(size, simulate=True) for size in sorted({2, 3} | empty)] + [Mesh((2, 3), simulate=True)]
 
 
 def _shrunk(case: _Case, layouts: list[Layout]) -> tuple[_Case, list[Layout], str]:

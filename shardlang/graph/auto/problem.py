@@ -39,7 +39,7 @@ from shardlang.tensor.held import Form, form_of
 
 _TIE_BREAK = 1e-3  # cutting a whole input is free, but one that arrives cut is better
 _FEW_OPS = 150  # in so small a graph, each layer may as well choose for itself
-_HEAVY = (*PRODUCTS, "attention", "attention_backward", "convolution", "convolution_backward")
+_HEAVY: tuple[str, ...] = (*PRODUCTS, "attention", "attention_backward", "convolution", "convolution_backward")
 _HEAVY += ("embedding", "embedding_dense_backward")
 
 
@@ -149,10 +149,10 @@ class Problem:
         others = other_arguments(node)
         return self._cached((node.target, others, node.meta["backward"], *map(form, operands_of(node))), make)
 
-    def _name(self, node: fx.Node) -> Hashable:
+    def _name(self, node: Any) -> Hashable:
         """The same for the tensors at one place in repeated blocks."""
         if node.target is operator.getitem:
-            return self._name(node.args[0]), node.args[1]  # type: ignore[arg-type]
+            return self._name(node.args[0]), node.args[1]
         return self._classes.get(node, node), getattr(node.meta.get("like"), "shape", None)
 
     def _use(self, node: fx.Node) -> Use:
@@ -297,7 +297,7 @@ class Problem:
         read = [source for node in traced.nodes(backward=True) for source in node.all_input_nodes]
         bases = set()
         for node in (n for n in read + traced.outputs if n.op == "call_function" and not n.meta["backward"]):
-            while (op := node.args[0] if node.target is operator.getitem else node) and _shares_memory(op):
+            while _shares_memory(op := node.all_input_nodes[0] if node.target is operator.getitem else node):
                 if op in self._ways and self._ways[op].needs[0] is not self._tables.get(operands_of(op)[0]):
                     break  # it may be a view of a moved copy
                 node = operands_of(op)[0]

@@ -204,7 +204,7 @@ class _FusedOps(TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if fn is nn.functional.scaled_dot_product_attention:
-            return fn(*args[:4], **dict(zip(["is_causal"], args[5:], strict=False)), **kwargs | {"dropout_p": 0.0})
+            args, kwargs = args[:4], dict(zip(["is_causal"], args[5:], strict=False)) | kwargs | {"dropout_p": 0.0}
         if fn is nn.functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1 and not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return fn(*args, **kwargs)

@@ -67,7 +67,7 @@ class Captures:
                 self.add(part)
         elif inspect.isfunction(value):
             cells = _Cells(dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)))
-            names = [(cells, key) for key, cell in cells.cells.items() if cell != type(cell)()]
+            names: list[tuple[Any, str]] = [(cells, key) for key, cell in cells.cells.items() if cell != type(cell)()]
             names += [(value.__globals__, key) for key in _names(value.__code__) if key in value.__globals__]
             for home, key in names:
                 self._variables.append((home, key, self._look(home, key, "")))

@@ -83,13 +83,18 @@ def blank(like: Like) -> torch.Tensor:
 @contextlib.contextmanager
 def without_data(*observers: watch.Observer) -> Iterator[contextlib.ExitStack]:
     """A block that computes nothing, draws nothing, and is seen by these observers alone."""
+    grad = torch.is_grad_enabled()
     with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
         torch.random.fork_rng([]),
         watch.watching(*observers, alone=True),
         _torch.without_modes(),
         _torch.FakeTensorMode(allow_non_fake_inputs=True),
         contextlib.ExitStack() as stack,
     ):
+        if _torch.saving_is_hooked():  # a checkpoint around the call must not see the trace
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
         yield stack
 
 
@@ -157,6 +162,7 @@ class _Tracer(watch.Observer):
         self.fixed: dict[int, tuple[torch.Tensor, torch.Tensor, fx.Node]] = {}
         self.captures = Captures(self.stand_in)
         self.busy = self.in_backward = False
+        self.outer_backward = _torch.backward_id()
         self.keys: list[int] = []
         self.plain_keys: set[int] = set()
 
@@ -192,7 +198,7 @@ class _Tracer(watch.Observer):
                     like = like or self.describe(real)
                 twin = padding.carry(real, blank(like)) if isinstance(like, Form) else blank(like)
                 twin.requires_grad_(real.requires_grad and table is self.twins)
-            twin._is_param = isinstance(real, nn.Parameter)  # type: ignore[attr-defined]
+            twin._is_param = isinstance(real, nn.Parameter)
             node = self._bind(twin, self.graph.placeholder(f"input_{len(self.twins) + len(self.fixed)}"))
             node.meta.update(name=name, parameter=isinstance(real, nn.Parameter))
             table[id(real)] = real, twin, node
@@ -201,7 +207,7 @@ class _Tracer(watch.Observer):
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         if self.busy:
             return proceed(op, args, kwargs)
-        if not self.in_backward and _torch.backward_node() is not None and _torch.fills_every_grad():
+        if not self.in_backward and _torch.backward_id() != self.outer_backward and _torch.fills_every_grad():
             raise untraceable("the function calls backward()", "Return the loss, and call backward() on that.")
         constant = op is torch.ops.aten.lift_fresh.default
         if not constant:

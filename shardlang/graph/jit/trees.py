@@ -45,7 +45,7 @@ def paths(skeleton: Any) -> Iterator[str]:
             yield from (f"{key}.{path}".strip(".") for path in paths(part))
 
 
-def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
+def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Any:
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return None
@@ -67,7 +67,7 @@ def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
 
 
 def _is_ordinary(kind: type) -> bool:
-    return kind.__new__ is object.__new__ or kind is types.SimpleNamespace  # type: ignore[comparison-overlap]
+    return kind.__new__ is object.__new__ or kind is types.SimpleNamespace
 
 
 def _built(skeleton: Any, tensors: Iterator[Any]) -> Any:

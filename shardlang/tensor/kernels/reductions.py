@@ -138,7 +138,7 @@ _products = Primitive(
 
 
 @expansion("prod")
-def _prod(x: ShardedTensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
+def _prod(x: Any, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
     dims, mesh, cuts = reduced_dims(x.ndim, dim), x.mesh, x.sharding.cuts
     axes = tuple(sorted(axis for d in dims for axis in axes_of(cuts[d])))
     x, dtype = (
