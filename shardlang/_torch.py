@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -132,16 +133,13 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def thread_value(name: str) -> Any:
-    """A thread-local that autograd hands on to its worker threads; None if unset."""
-    return torch._C._get_obj_in_tls(name) if torch._C._is_key_in_tls(name) else None
-
-
-def set_thread_value(name: str, value: Any) -> None:
-    if value is not None:
-        torch._C._stash_obj_in_tls(name, value)
-    elif torch._C._is_key_in_tls(name):
-        torch._C._remove_obj_from_tls(name)
+def thread_cell(name: str) -> list[Any]:
+    """A thread-local list of one item, at first None, which autograd shares with its worker threads."""
+    if not torch._C._is_key_in_tls(name):
+        cell: list[Any] = [None]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(cell))  # torch 2.11 drops a reference that it never took
+        torch._C._stash_obj_in_tls(name, cell)
+    return torch._C._get_obj_in_tls(name)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

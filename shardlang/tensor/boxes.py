@@ -139,7 +139,7 @@ def _check_tiling(boxes: list[_Box], shape: tuple[int, ...]) -> None:
     if shares(low, high, len(boxes)).sum() == math.prod(shape):
         return
     while (inside := shares(low, high, len(boxes))).any():  # cut at a box's edge, and keep a side with a gap
-        i = inside.argmax()
+        i = int(inside.argmax())
         dim, edge = next((d, e) for d in range(len(shape)) for e in (lows[i, d], highs[i, d]) if low[d] < e < high[d])
         middle = np.where(np.arange(len(shape)) == dim, edge, high)
         if shares(low, middle, len(boxes)).sum() < (middle - low).prod():

@@ -64,21 +64,21 @@ def observers() -> tuple[Observer, ...]:
     """Those of this thread, outermost first. Autograd's worker threads inherit them."""
     if not count:
         return ()
-    own = _torch.thread_value(_NAME)
+    own = _torch.thread_cell(_NAME)[0]
     return tuple(_everywhere) if own is None else own
 
 
 @contextlib.contextmanager
 def watching(*added: Observer, alone: bool = False) -> Iterator[None]:
     """Add observers for the block. With `alone`, hide those that are there."""
-    before = _torch.thread_value(_NAME)
-    _torch.set_thread_value(_NAME, added if alone else (*observers(), *added))
+    cell = _torch.thread_cell(_NAME)
+    before, cell[0] = cell[0], added if alone else (*observers(), *added)
     _count(1)
     try:
         yield
     finally:
         _count(-1)
-        _torch.set_thread_value(_NAME, before)
+        cell[0] = before
 
 
 def watch_forever(observer: Observer) -> None:
