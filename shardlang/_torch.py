@@ -105,6 +105,13 @@ def faking() -> Iterator[None]:
             FakeTensorMode.cache_clear()
 
 
+def corrected(op: Any, returned: Any) -> Any:
+    """What a fake run of `op` should have returned: torch 2.11 makes attention's statistics float32 for float64."""
+    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default and returned[0].dtype == torch.float64:
+        return returned[0], returned[1].double()
+    return returned
+
+
 @contextlib.contextmanager
 def as_compiling() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, so that libraries take their data-free paths."""

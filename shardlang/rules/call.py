@@ -163,7 +163,7 @@ def _fake_run(fn: Callable[..., Any], arguments: _ByText, default: torch.dtype) 
 
     with _torch.faking():
         args, kwargs = substitute(arguments.value, Result, fake)
-        return substitute(fn(*args, **kwargs), torch.Tensor, Result.of)
+        return substitute(_torch.corrected(fn, fn(*args, **kwargs)), torch.Tensor, Result.of)
 
 
 def dense_stride(shape: tuple[int, ...], like: tuple[int, ...] | None = None) -> tuple[int, ...]:
