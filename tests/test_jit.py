@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import Ranks, exact, gradients, numbered, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_autograd import Cube
 from test_models import MAIN, PLANS, shard_batch, specs_for
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -290,3 +291,38 @@ def test_a_jitted_block_inside_a_checkpoint_and_inside_another():
     sl.jit(lambda y: block(y).sum())(y).backward()
     plain(plain(plain(x))).sum().backward()
     same(gradients(model), gradients(plain))
+
+
+def test_it_reads_tensors_from_a_dict_and_an_object_and_side_effects_happen_once():
+    class Scaler:
+        def scaled(self, x):
+            return x * self.scale
+
+    weights, scaler, calls = {"w": sl.ones((4,), "S0", MESH)}, Scaler(), 0
+
+    @sl.jit
+    def run(x):
+        nonlocal calls
+        calls += 1
+        return x * weights["w"]
+
+    scaled = sl.jit(scaler.scaled)
+    for step in (1.0, 2.0, 3.0):
+        weights["w"] = scaler.scale = sl.full((4,), step, "S0", MESH)
+        exact(scaled(run(torch.ones(4))), torch.full((4,), step * step))
+    assert calls == scaled.traces == 1
+
+
+def test_custom_functions_inner_gradients_constants_and_plain_targets():
+    def program(x, y, total):
+        (slope,) = torch.autograd.grad(Cube.apply(x * y).sum(), x, create_graph=True)
+        total += slope.detach().sum(0) * torch.tensor([1.0, 2, 3]).mul_(2)
+        return slope.t()
+
+    found = []
+    for run, place in [(sl.jit(program), lambda x: sl.shard(x, "S0S1", MESH)), (program, lambda x: x)]:
+        x, total = place(numbered((5, 3)) / 9).requires_grad_(), torch.zeros(3)
+        for _ in range(2):
+            run(x, x, total).t().square().sum().backward()
+        found.append((x.grad, total))
+    same(*found, rtol=1e-4, atol=1e-4)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import shardlang as sl
 from shardlang import testing
+from shardlang.tensor import dispatch
 
 MESH = sl.Mesh((2, 2))
 LABELS = torch.tensor([0, 5, -100, 2, 5])
@@ -168,3 +169,20 @@ def test_a_step_sends_nothing_and_clipping_takes_one_collective(kind, options):
     same(sharded, plain)
     assert not any(step.received)
     assert sum(len(node.plans) for node in clipping.nodes) == 1
+
+
+def test_a_changing_number_causes_no_planning_and_changing_shapes_fill_no_cache(monkeypatch):
+    x = sl.ones((5,), "S0", MESH, requires_grad=True)
+    optimizer, decided = torch.optim.AdamW([x]), []
+    monkeypatch.setattr(dispatch, "decide", lambda *args, real=dispatch.decide: decided.append(args[0]) or real(*args))
+    for step in range(1, 6):
+        decided.clear()
+        optimizer.param_groups[0]["lr"] = 1 / step
+        (x * (step + 0.5)).sum().backward()
+        optimizer.step()
+    assert not decided
+    monkeypatch.setattr(dispatch, "MAX_DECISIONS", 64)
+    dispatch.forget()
+    for size in range(200):
+        sl.ones((size,), "S0", MESH).exp()
+    assert len(dispatch._decisions) <= 64 < len(decided)

@@ -135,14 +135,6 @@ class Call:
     def results(self) -> tuple[Result, ...]:
         return tuple(leaf for leaf in leaves(self.returned) if isinstance(leaf, Result))
 
-    def with_layouts(self, layouts: Any) -> Call:
-        """The same call, on operands in other layouts."""
-        new = iter(layouts)
-        args, kwargs = substitute((self.args, self.kwargs), Operand, lambda o: Operand(next(new), o.stride, o.device))
-        call = Call(self.op, args, kwargs)
-        object.__setattr__(call, "returned", self.returned)
-        return call
-
 
 def fake_run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """What `fn` returns on one device. Layouts play no part in that, so calls that differ in them share it."""

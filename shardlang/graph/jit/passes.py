@@ -12,7 +12,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.graph.jit.lowering import Lowered
-from shardlang.graph.jit.program import Compute, Draw, Emit, Instruction, Program, Start, Transfer, Value, Wait
+from shardlang.graph.jit.program import Compute, Draw, Emit, Instruction, Plain, Program, Start, Transfer, Value, Wait
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Exchange
 from shardlang.tensor.task import LocalCall, Slot
@@ -32,7 +32,7 @@ def drop_dead(program: Program) -> Program:
     memory = {value.memory for value in program.inputs + program.outputs}
     for instruction in reversed(program.body):
         has_effect = isinstance(instruction, Draw) or not (instruction.makes or instruction.writes)
-        has_effect |= "rand" in instruction.label() and not instruction.reads
+        has_effect |= isinstance(instruction, Plain) and torch.Tag.nondeterministic_seeded in instruction.call.fn.tags
         if has_effect or not needed.isdisjoint(instruction.makes) or not memory.isdisjoint(instruction.written):
             kept.append(instruction)
             needed.update(instruction.reads)
