@@ -326,3 +326,13 @@ def test_custom_functions_inner_gradients_constants_and_plain_targets():
             run(x, x, total).t().square().sum().backward()
         found.append((x.grad, total))
     same(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_whose_first_state_is_plain(kind):
+    plain, x = kind(4, 6), torch.randn(3, 5, 4)
+    model = copy.deepcopy(plain)
+    for run in (sl.auto_shard(model, x, MESH, inputs={0: "RS0R"}).apply(model), plain):
+        run(x)[0].square().sum().backward()
+    same(gradients(model), gradients(plain))

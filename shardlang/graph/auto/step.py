@@ -23,7 +23,7 @@ from shardlang.graph.jit.passes import overlap
 from shardlang.graph.jit.program import Compute, Emit, Program, Start, Value
 from shardlang.graph.jit.running import recorded
 from shardlang.graph.jit.simplify import simplify
-from shardlang.graph.jit.tracing import Trace, trace
+from shardlang.graph.jit.tracing import Like, Trace, trace
 from shardlang.graph.recording import Graph, Node, relinked
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
@@ -106,10 +106,13 @@ class Step:
         received = graph.received or (0,) * self.mesh.size
         return Estimate(seconds + compute, compute, peak, held, received), graph
 
+    def _layout(self, like: Like) -> Layout:
+        return like.layout if isinstance(like, Form) else Layout.whole(like.shape, self.mesh, like.dtype)
+
     def _graph(self, stages: list[Lowered]) -> Graph:
         for step in (step for stage in stages for step in stage.program.body):
             if isinstance(step, Compute) and step.node is not None:
-                layouts = [value.like.layout for value in step.reads + step.makes if isinstance(value.like, Form)]
+                layouts = [self._layout(value.like) for value in step.reads + step.makes if value.like is not None]
                 step.node.compute_seconds += self.hardware.seconds(Work.of(step.task, layouts))
         nodes = [node for stage in stages for node in recorded(stage)]
         for index, route in stages[-1].owed.items():

@@ -153,7 +153,7 @@ class _Writer:
             yield from self._call(calls[-1], [column[i] for column in reads[:operands]] + scalars, names, task.picks)
             for n, (name, form) in enumerate(zip(names, task.forms, strict=True)):
                 stride = real(form).local_strides[i]
-                if task.offsets is None and n not in task.unchecked and stride:
+                if task.offsets is None and n not in task.unchecked and stride and 0 not in form.shape:
                     yield f"if {name}.stride() != {stride}: {name} = in_order({name}, {stride})"
 
     def _call(

@@ -110,7 +110,8 @@ class _Run(torch.autograd.Function):
     def forward(
         ctx: Any, planned: Planned, inputs: list[torch.Tensor], *trained: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        outputs, ctx.saved = planned.run_forward(inputs)
+        with torch.enable_grad():  # some kernels keep what their backward needs only then
+            outputs, ctx.saved = planned.run_forward(inputs)
         ctx.planned, ctx.leaves = (
             planned,
             {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_account", None)},

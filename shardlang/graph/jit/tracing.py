@@ -162,7 +162,7 @@ class _Tracer(watch.Observer):
         self.fixed: dict[int, tuple[torch.Tensor, torch.Tensor, fx.Node]] = {}
         self.captures = Captures(self.stand_in)
         self.busy = self.in_backward = False
-        self.outer_backward = _torch.backward_id()
+        self.outer_node = _torch.backward_node()
         self.keys: list[int] = []
         self.plain_keys: set[int] = set()
 
@@ -207,7 +207,9 @@ class _Tracer(watch.Observer):
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         if self.busy:
             return proceed(op, args, kwargs)
-        if not self.in_backward and _torch.backward_id() != self.outer_backward and _torch.fills_every_grad():
+        if (
+            hasattr(_torch.backward_node(), "variable") and _torch.backward_node() is not self.outer_node
+        ):  # it sets .grad
             raise untraceable("the function calls backward()", "Return the loss, and call backward() on that.")
         constant = op is torch.ops.aten.lift_fresh.default
         if not constant:
