@@ -1,9 +1,8 @@
 """The manual's code runs, its links lead somewhere, and the reference is complete."""
 
 import re
+import runpy
 import shlex
-import subprocess
-import sys
 
 import pytest
 from helpers import ROOT
@@ -20,10 +19,10 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_a_pages_code_runs(page, tmp_path):
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert "sl" in runpy.run_path("page.py", run_name="__main__")
 
 
 def test_the_commands_run(tmp_path, monkeypatch):

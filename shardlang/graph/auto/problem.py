@@ -200,7 +200,7 @@ class Problem:
         way = self._ways[node] = self._way(node, given)
         self.costs.seconds[way.variable] += way.seconds
         self._tables.update(zip(node.meta["results"], way.gives, strict=False))
-        self._edges.update({(have, need, False) for have, need in zip(given, way.needs, strict=True) if have})
+        self._edges.update({(have, need, False): 1 for have, need in zip(given, way.needs, strict=True) if have})
         if not is_view(node.target):
             self.costs.add_working_set(way.variable, sum(table.nbytes for table in way.needs + way.gives))
 

@@ -87,7 +87,8 @@ def auto_shard(
     if runs_here(mesh):  # a time limit can stop the ranks at different answers
         texts = transport_for(mesh).share(mesh, "auto_shard", solution.text)
         if texts and texts[0] != solution.text():
-            solution = _priced(step, Solution(**files.read(texts[0], "the first rank's solution", mesh)))
+            first = Solution(**files.read(texts[0], "the first rank's solution", mesh))
+            solution = attrs.evolve(first, graph=_priced(step, first).graph)
     return solution
 
 

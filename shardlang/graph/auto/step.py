@@ -96,7 +96,7 @@ class Step:
         graph = self._graph(stages)
         state = {n: like.layout for n, like in zip(self.trace.inputs, likes, strict=True) if isinstance(like, Form)}
         compute = sum(node.compute_seconds for node in graph.nodes)
-        compute += sum(self.hardware.update_seconds(state[node].nbytes) for node in self.trained)
+        compute += self.hardware.update_seconds(sum(state[node].nbytes for node in self.trained))
         finishing = [plan(v.like.layout, v.like.layout.reduced()) for v in results if isinstance(v.like, Form)]
         seconds = sum(t.plan.seconds for stage in stages for t in stage.program.transfers())
         seconds += sum(map(streaming_seconds, [*stages[-1].owed.values(), *finishing]))
