@@ -1,5 +1,5 @@
 """`python -m shardlang` is the `shardlang` command."""
 
-from shardlang.cli import main
+from shardlang.cli import command
 
-raise SystemExit(main())
+raise SystemExit(command())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -22,7 +23,6 @@ from shardlang.core.units import aligned
 from shardlang.display import pictures, reports, summary, tables
 from shardlang.graph.auto.search import auto_shard, price
 from shardlang.graph.auto.solution import Solution
-from shardlang.graph.jit.tracing import without_collection
 from shardlang.interop.hub_models import meta_batch, meta_model
 from shardlang.plans.planner import plan_reshard
 
@@ -33,7 +33,15 @@ _DATA_AXES = ("dp", "data", "fsdp", "batch", "replica")
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
-@without_collection()
+def command() -> int:
+    """The process's entry point. Looking for cycles among a plan's objects, also at exit, would take seconds."""
+    gc.disable()
+    try:
+        return main()
+    finally:
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = _parser().parse_args(arguments)
