@@ -26,6 +26,8 @@ SAMPLES = 12
 OUTCOMES = ["by rules", "by gathering", "refused", "raised", "wrong"]  # from best to worst
 # Their values are not one device's: they are uninitialised or random, or follow a storage that shards lack.
 UNDEFINED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_strided", "empty_permuted"}
+# PyTorch reads this op's tensor of indices before any dispatch, so a sharded one gives its own error.
+READS_ITS_INDICES = "tensor_split"
 
 
 def name_of(op):
