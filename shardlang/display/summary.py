@@ -15,6 +15,7 @@ from shardlang.graph.recording import Graph, Node
 
 VERSION = 1
 MAX_FINDINGS = 12
+LEAST_SHARE = 0.01  # of all the bytes, for a move to be worth advice
 
 
 def graph_of(subject: Graph | Solution) -> Graph:
@@ -69,9 +70,11 @@ def _findings(graph: Graph) -> list[dict[str, Any]]:
         if node.op != "reduce_gradients" and not node.explicit and (node.fallback or any(p.moves for p in node.plans)):
             groups[_module(node), node.op, node.line, node.fallback].append(node)
     findings, adviser = [], Adviser(graph) if groups else None
+    least = LEAST_SHARE * sum(map(_sent, graph.nodes))
     ordered = sorted(groups.items(), key=lambda pair: (not pair[0][3], -sum(map(_sent, pair[1]))))
     for i, ((module, op, line, fallback), nodes) in enumerate(ordered):
-        change = adviser.change_for(nodes[0]) if adviser and i < MAX_FINDINGS else None
+        matters = fallback or sum(map(_sent, nodes)) >= least
+        change = adviser.change_for(nodes[0]) if adviser and matters and i < MAX_FINDINGS else None
         if change or fallback:
             row = {"module": module, "op": op, "line": line, "fallback": fallback, "times": len(nodes)}
             advice = change and {

@@ -207,9 +207,8 @@ class _Tracer(watch.Observer):
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         if self.busy:
             return proceed(op, args, kwargs)
-        if (
-            hasattr(_torch.backward_node(), "variable") and _torch.backward_node() is not self.outer_node
-        ):  # it sets .grad
+        node = None if self.in_backward or not isinstance(op, _torch.OpOverload) else _torch.backward_node()
+        if hasattr(node, "variable") and node is not self.outer_node:  # the node that sets a leaf's .grad
             raise untraceable("the function calls backward()", "Return the loss, and call backward() on that.")
         constant = op is torch.ops.aten.lift_fresh.default
         if not constant:
