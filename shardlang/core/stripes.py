@@ -63,6 +63,10 @@ class Holding(NamedTuple):
     def stripes(self) -> list[Stripe]:
         return _passing(self.windows, 0, self.size)
 
+    def count_intervals(self) -> int:
+        """How many pairs `intervals` would give, without listing them."""
+        return sum(stripe.length // max(stripe.levels[-1][0], 1) for stripe in self.stripes())
+
     def intervals(self) -> list[tuple[int, int]]:
         """The held indices as (start, stop) pairs, ascending: their order in the shard."""
         found = []

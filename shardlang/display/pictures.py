@@ -87,8 +87,7 @@ def plan_data(plan: Plan, limit: int | None = None) -> dict[str, Any]:
 
 def _spans(held: Holding) -> list[tuple[int, int]] | None:
     """None if there are too many to list."""
-    count = sum(stripe.length // max(stripe.levels[-1][0], 1) for stripe in held.stripes())
-    return [(a, b) for a, b in held.intervals() if b > a] if count <= MAX_SPANS else None
+    return [(a, b) for a, b in held.intervals() if b > a] if held.count_intervals() <= MAX_SPANS else None
 
 
 def _senders(plan: Plan, position: int) -> dict[int, int]:

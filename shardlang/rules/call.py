@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -169,3 +169,8 @@ def dense_stride(shape: tuple[int, ...], like: tuple[int, ...] | None = None) ->
     for dim in reversed(order):
         stride[dim], step = step, step * max(shape[dim], 1)
     return tuple(stride)
+
+
+def same_strides(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether both address a tensor of `shape` alike. The stride of a dimension of size 0 or 1 is never used."""
+    return all(a == b or n <= 1 for a, b, n in zip(first, second, shape, strict=True))

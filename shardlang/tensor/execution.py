@@ -13,7 +13,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
-from shardlang.rules.call import Call, Operand, Result, dense_stride, leaves, substitute
+from shardlang.rules.call import Call, Operand, Result, dense_stride, leaves, same_strides, substitute
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
@@ -208,7 +208,7 @@ def like_results(call: Call, returned: Any, operands: Sequence[Any]) -> Any:
         if value.dtype != result.dtype:
             value = torch.ops.aten._to_copy(value, dtype=result.dtype)
         held = value._held
-        ordered = all(a == b or n <= 1 for a, b, n in zip(held.form.stride, result.stride, result.shape, strict=True))
+        ordered = same_strides(result.shape, held.form.stride, result.stride)
         if id(held.clock) in taken or held.mirror or held.plain is not None or not ordered:
             value = torch.ops.aten.new_empty_strided(value, result.shape, result.stride).copy_(value)
         taken.append(id(value._held.clock))

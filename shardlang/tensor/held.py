@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from shardlang.core.layout import Layout
-from shardlang.rules.call import Operand, dense_stride
+from shardlang.rules.call import Operand, dense_stride, same_strides
 from shardlang.runtime.transport import Shards, Transport
 
 
@@ -96,6 +96,6 @@ class Mirror:
 def in_order(shard: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
     """`shard` with these dense strides: itself if it has them, or else a copy."""
     have = shard.stride()
-    if have == stride or all(a == b or n <= 1 for a, b, n in zip(have, stride, shard.shape, strict=True)):
+    if have == stride or same_strides(shard.shape, have, stride):
         return shard
     return shard.new_empty_strided(shard.shape, stride).copy_(shard)

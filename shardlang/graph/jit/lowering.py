@@ -23,7 +23,7 @@ from shardlang.graph.recording import Node, Recorder
 from shardlang.graph.scopes import Scope
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Call, dense_stride, leaves, substitute
+from shardlang.rules.call import Call, dense_stride, leaves, same_strides, substitute
 from shardlang.rules.lookup import is_view, written_leaves, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
@@ -342,8 +342,7 @@ def _zeros(like: Like) -> torch.Tensor:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    rows = zip(tensor.stride(), dense_stride(tuple(tensor.shape), tensor.stride()), tensor.shape, strict=True)
-    return all(have == dense or size <= 1 for have, dense, size in rows)
+    return same_strides(tensor.shape, tensor.stride(), dense_stride(tuple(tensor.shape), tensor.stride()))
 
 
 def _table_layouts(trace: Trace, likes: Sequence[Any]) -> dict[fx.Node, Layout]:

@@ -8,7 +8,7 @@ import torch
 
 from shardlang.core.errors import ShardingError
 from shardlang.plans.planner import plan
-from shardlang.rules.call import dense_stride
+from shardlang.rules.call import dense_stride, same_strides
 from shardlang.rules.lookup import functional_twin
 from shardlang.rules.placement import Site
 from shardlang.tensor.dispatch import execute
@@ -76,9 +76,7 @@ def _set(op: Any, x: torch.Tensor, source: Any = None, *args: Any, **kwargs: Any
 def _as_strided(op: Any, x: ShardedTensor, size: Any, stride: Any, storage_offset: int | None = None) -> Any:
     """Strides address one device's storage, so they are applied to a whole copy."""
     offset = 0 if storage_offset is None else storage_offset - int(x.storage_offset())
-    dense = all(
-        a == b or n <= 1 for a, b, n in zip(x.stride(), dense_stride(x.shape, x.stride()), x.shape, strict=True)
-    )
+    dense = same_strides(x.shape, x.stride(), dense_stride(x.shape, x.stride()))
     if dense and not offset and (tuple(size), tuple(stride)) == (x.shape, x.stride()):
         return aten.alias(x)
     reach = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
