@@ -1,0 +1,27 @@
+"""What a released version wrote still opens. The files in data/ are never written again."""
+
+import copy
+
+import torch
+from helpers import ROOT, exact, same
+from torch import nn
+
+import shardlang as sl
+
+DATA = ROOT / "tests" / "data"
+MESH = sl.Mesh((2, 2), names=("dp", "tp"))
+
+
+def test_a_solution_file_of_version_1_runs_its_model():
+    solution = sl.Solution.load(DATA / "solution-1.txt")
+    plain, x = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(16, 8)
+    same(solution.apply(model := copy.deepcopy(plain))(x), plain(x))
+    assert (solution.mesh, model[2].weight.spec, solution.peak) == (MESH, sl.RS01, 8992)
+
+
+def test_pickled_tensors_and_values_open():
+    found, x = torch.load(DATA / "pickled-1.pt", weights_only=False), torch.arange(60.0).view(5, 12)
+    exact((found["tensor"], sl.unpad(found["padded"])), (x, x))
+    assert {found["layout"], found["tensor"].sharding} == {sl.Layout((5, 12), "S0(2*S1)", MESH)}
+    assert found["spec"] == sl.Spec.parse("S0(2*S1)") and found["plan"] == sl.plan_reshard((5, 12), "S0R", "RS1", MESH)
+    assert found["solution"] == sl.Solution.load(DATA / "solution-1.txt")
