@@ -41,6 +41,11 @@ class Holding(NamedTuple):
     def length(self) -> int:
         return self.below(self.size)
 
+    @property
+    def first(self) -> int:
+        """Where the held indices start, if they are one interval."""
+        return self.windows[0].start if self.windows else 0
+
     def below(self, index: int) -> int:
         """How many held indices are less than `index`: a held index's place in the shard."""
         if not self.windows:

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from shardlang import _torch
 from shardlang.core.cuts import whole
 from shardlang.core.layout import Layout
 from shardlang.graph.auto.naming import starred
@@ -18,8 +14,8 @@ from shardlang.graph.recording import Graph, Node
 from shardlang.graph.trial import Outcome, on_blanks
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import leaves
-from shardlang.tensor import dispatch, watch
+from shardlang.rules.call import leaves_of
+from shardlang.tensor import dispatch
 from shardlang.tensor.actions import to_layout
 from shardlang.tensor.factories import abstract
 from shardlang.tensor.mirrors import current
@@ -116,14 +112,7 @@ class Adviser:
 
     def _replay(self, nodes: Sequence[Node], changes: Mapping[Hashable, Layout], env: dict | None = None) -> list[Plan]:
         env, outcome = {} if env is None else env, Outcome(False)
-        quiet = warnings.catch_warnings(action="ignore")
-        with (
-            watch.watching(outcome, alone=True),
-            _torch.without_modes(),
-            torch.no_grad(),
-            torch.random.fork_rng([]),
-            quiet,
-        ):
+        with outcome.watching():
             for node in nodes:
                 outcome.backward = node.backward
                 given = zip(node.reads, node.inputs, strict=False)
@@ -135,7 +124,7 @@ class Adviser:
                     results = list(map(abstract, node.strategy.results))
                 else:
                     returned = dispatch.execute(node.call.op, *on_blanks(node.call, _in_place_of(node, helds)))
-                    results = [leaf for leaf in leaves(returned) if isinstance(leaf, ShardedTensor)]
+                    results = leaves_of(returned, ShardedTensor)
                 env.update(zip(node.makes, results, strict=False))
         return outcome.plans
 

@@ -17,7 +17,7 @@ from shardlang.core.layout import Layout
 from shardlang.graph.recording import Recorder
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Call, leaves, substitute
+from shardlang.rules.call import Call, leaves_of, substitute
 from shardlang.rules.lookup import functional_twin
 from shardlang.rules.strategy import Strategy, ranked
 from shardlang.tensor import watch
@@ -62,10 +62,10 @@ class _Run(Recorder):
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         outermost, result = self._open is None, super().call(op, args, kwargs, proceed)
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves_of((args, kwargs), torch.Tensor)
         if outermost and any(isinstance(t, ShardedTensor) for t in tensors):
             call = describe(op, args, kwargs, [getattr(t, "_held", t) for t in tensors])
-            self.calls.append((call, tensors, [t for t in leaves(result) if isinstance(t, ShardedTensor)]))
+            self.calls.append((call, tensors, leaves_of(result, ShardedTensor)))
         return result
 
     def moving(self, plan: Plan, explicit: bool) -> None:
@@ -110,7 +110,7 @@ class _Query:
 
     def __attrs_post_init__(self) -> None:
         self.args, self.kwargs = substitute((self.args, self.kwargs), ShardedTensor, lambda t: t.sharding)
-        self.given = [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Layout)]
+        self.given = leaves_of((self.args, self.kwargs), Layout)
         if not callable(self.op) or not self.given:
             raise TypeError("pass an op and its arguments, with a Layout for each tensor: (torch.mm, a, b)")
 

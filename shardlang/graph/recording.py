@@ -19,7 +19,7 @@ from shardlang.core.units import aligned, format_bytes
 from shardlang.graph.scopes import Scope, Scopes
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Call, leaves
+from shardlang.rules.call import Call, leaves_of
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
@@ -138,7 +138,7 @@ class Recorder(watch.Observer):
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         outermost = self._open is None
         if outermost:
-            operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
+            operands = leaves_of((args, kwargs), ShardedTensor)
             before = [(tensor._held, tensor._held.clock[0]) for tensor in operands]
             node = self._open = self._node(str(op), self.scopes.here())
             self._chosen, self._local = None, []
@@ -180,7 +180,7 @@ class Recorder(watch.Observer):
         return self._open or next(reversed(self.graph.nodes), None)
 
     def _describe(self, node: Node, op: Any, args: tuple, kwargs: dict) -> None:
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves_of((args, kwargs), torch.Tensor)
         homes = {(t.mesh, t._held.form.transport) for t in tensors if isinstance(t, ShardedTensor)}
         if isinstance(op, _torch.OpOverload) and len(homes) == 1 and all(t.layout == torch.strided for t in tensors):
             node.call = describe(op, args, kwargs, [getattr(tensor, "_held", tensor) for tensor in tensors])
@@ -195,7 +195,7 @@ class Recorder(watch.Observer):
         return node
 
     def _finish(self, node: Node, op: Any, operands: list[Any], before: list[tuple[Held, int]], result: Any) -> None:
-        results = [leaf._held for leaf in leaves(result) if isinstance(leaf, ShardedTensor)]
+        results = [leaf._held for leaf in leaves_of(result, ShardedTensor)]
         names = self.scopes.names
         read = [
             names.get(held) or t.__dict__.get("_shardlang_name") for t, (held, _) in zip(operands, before, strict=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +15,7 @@ from shardlang.core.errors import FallbackWarning
 from shardlang.core.layout import Layout
 from shardlang.graph.costs import Work
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Call, Operand, leaves, substitute
+from shardlang.rules.call import Call, Operand, leaves_of, substitute
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, watch
@@ -30,6 +31,18 @@ class Outcome(watch.Observer):
     plans: list[Plan] = attrs.Factory(list)  # those that communicate
     work: list[Work] = attrs.Factory(list)
     strategy: Strategy | None = None  # the first that was chosen
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """A block that nobody else sees, that warns of no fallback, and that leaves the random stream as it was."""
+        with (
+            watch.watching(self, alone=True),
+            _torch.without_modes(),
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            warnings.catch_warnings(action="ignore", category=FallbackWarning),
+        ):
+            yield
 
     def chose(self, strategy: Strategy) -> None:
         self.strategy = self.strategy or strategy
@@ -57,8 +70,7 @@ def trial(
 ) -> Outcome:
     outcome = Outcome(backward)
     args, kwargs = on_blanks(call, layouts)
-    with watch.watching(outcome, alone=True), _torch.without_modes(), torch.no_grad():
-        with warnings.catch_warnings(action="ignore", category=FallbackWarning), torch.random.fork_rng([]):
-            result = dispatch.execute(call.op, args, kwargs, wants)
-        outcome.results = tuple(leaf.sharding for leaf in leaves(result) if isinstance(leaf, ShardedTensor))
+    with outcome.watching():
+        result = dispatch.execute(call.op, args, kwargs, wants)
+    outcome.results = tuple(leaf.sharding for leaf in leaves_of(result, ShardedTensor))
     return outcome

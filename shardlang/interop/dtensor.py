@@ -15,11 +15,10 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.notation import REDUCTIONS
-from shardlang.rules.call import dense_stride
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import device, transport_for
 from shardlang.tensor import checks
-from shardlang.tensor.held import Held, form_of, in_order
+from shardlang.tensor.held import Held, dense_form, in_order
 from shardlang.tensor.mirrors import refreshed
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -121,7 +120,7 @@ class _FromDTensor(torch.autograd.Function):
         layout, local = _layout_of(d), d.to_local().detach()
         assert layout is not None
         local = local.wait() if hasattr(local, "wait") else local
-        form = form_of(layout, dense_stride(layout.shape, d.stride()), local.device, checks.transport(layout.mesh))
+        form = dense_form(layout, local.device, checks.transport(layout.mesh), d.stride())
         if form.positions and local.shape != form.local_shapes[0]:
             raise ShardingError(
                 f"this DTensor's shard has shape {tuple(local.shape)}, "

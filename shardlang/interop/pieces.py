@@ -46,9 +46,7 @@ class Source(Protocol):
 
 def in_boxes(layout: Layout) -> Layout:
     """The nearest layout whose shards are final values, in few boxes."""
-    pieces = math.prod(
-        stripe.length // max(stripe.levels[-1][0], 1) for held in layout.holdings(0) for stripe in held.stripes()
-    )
+    pieces = math.prod(held.count_intervals() for held in layout.holdings(0))
     plain = [(Factor(size, axes_of(cut)),) for size, cut in zip(layout.shape, layout.cuts, strict=True)]
     return layout.reduced().with_cuts(plain if pieces > MAX_BOXES else layout.cuts)
 

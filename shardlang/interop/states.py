@@ -10,7 +10,7 @@ import torch
 
 import shardlang
 from shardlang.core.errors import ShardingError
-from shardlang.rules.call import leaves
+from shardlang.rules.call import leaves_of
 from shardlang.tensor.padding import unpad, unpad_like
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -72,7 +72,7 @@ def flatten(state: Any, opened: Callable[[Any, Path], Any]) -> tuple[dict[str, A
 
 def _is_branch(value: Any, depth: int) -> bool:
     if isinstance(value, tuple):
-        return any(isinstance(leaf, ShardedTensor) for leaf in leaves(tuple(value)))
+        return bool(leaves_of(tuple(value), ShardedTensor))
     inner = Mapping | torch.Tensor | torch.Generator
     return isinstance(value, list) and (
         not depth or any(isinstance(v, inner) or is_stateful(v) or _is_branch(v, depth - 1) for v in value)

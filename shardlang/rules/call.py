@@ -66,6 +66,11 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def leaves_of(value: Any, kind: Any) -> list[Any]:
+    """The leaves of type `kind`."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, kind)]
+
+
 def substitute(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """`value`, with each leaf of type `kind` replaced, in the order of `leaves`."""
     if isinstance(value, kind):
@@ -87,7 +92,7 @@ class Call:
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
-        return tuple(leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Operand))
+        return tuple(leaves_of((self.args, self.kwargs), Operand))
 
     @functools.cached_property
     def named(self) -> dict[str, Any]:
@@ -133,7 +138,7 @@ class Call:
 
     @functools.cached_property
     def results(self) -> tuple[Result, ...]:
-        return tuple(leaf for leaf in leaves(self.returned) if isinstance(leaf, Result))
+        return tuple(leaves_of(self.returned, Result))
 
 
 def fake_run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardlang import _torch
 from shardlang.core.layout import Layout
-from shardlang.rules.call import Call, Operand, leaves
+from shardlang.rules.call import Call, Operand, leaves_of
 from shardlang.rules.strategy import Strategy, imposed
 
 _OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
@@ -28,7 +28,7 @@ def listwise(call: Call) -> Strategy:
     inputs: list[Layout] = []
     for argument in arguments:
         models = columns if any(argument is tensors for tensors in lists) else None
-        operands = [leaf for leaf in leaves(argument) if isinstance(leaf, Operand)]
+        operands = leaves_of(argument, Operand)
         inputs += [
             _like(o.shape, o.dtype, models[i] if models else o.layout.gathered()) for i, o in enumerate(operands)
         ]

@@ -63,8 +63,7 @@ class Site:
 
     def offset(self, index: str) -> int:
         """The first of its values that this rank holds, under a `contiguous` rule."""
-        windows = self.holding(index).windows
-        return windows[0].start if windows else 0
+        return self.holding(index).first
 
     def holding(self, index: str) -> Holding:
         mesh, cut = self.placement.inputs[0].mesh, self.placement.cuts.get(index, cutting.whole(self.size(index)))

@@ -15,11 +15,10 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
 from shardlang.core.spec import Spec
 from shardlang.plans.steps import Exchange, Plan
-from shardlang.rules.call import dense_stride
 from shardlang.tensor import checks
 from shardlang.tensor.actions import start
 from shardlang.tensor.factories import allocate
-from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.held import Form, Held, dense_form
 from shardlang.tensor.placing import relay, resolved
 from shardlang.tensor.primitive import primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -62,7 +61,7 @@ def from_shards(shards: Iterable[Shard], shape: Sequence[int], spec: Spec | str,
     _check_tiling(boxes, layout.shape)
     dtype = getattr(torch, boxes[0].dtype.removeprefix("torch.")) if boxes else torch.get_default_dtype()
     device = transport.device(mesh) or (shards[0].tensor.device if shards else torch.get_default_device())
-    form = form_of(layout.with_dtype(dtype), dense_stride(layout.shape), resolved(device), transport)
+    form = dense_form(layout.with_dtype(dtype), resolved(device), transport)
     # A rank with no box of its own must still take part in the backward pass.
     joiner = torch.empty(0, requires_grad=any(box.requires_grad for box in boxes))
     tensors = (shard.tensor.to(form.device).resolve_conj().resolve_neg() for shard in shards)
@@ -72,7 +71,7 @@ def from_shards(shards: Iterable[Shard], shape: Sequence[int], spec: Spec | str,
 
 def _alone(box: _Box, form: Form) -> Form:
     layout = Layout.whole(box.sizes, Mesh(1, ranks=[box.rank]), form.dtype)
-    return form_of(layout, dense_stride(layout.shape), form.device, form.transport)
+    return dense_form(layout, form.device, form.transport)
 
 
 def _window(src: Form, dst: Form, shift: Iterable[int]) -> Plan:

@@ -14,7 +14,7 @@ from shardlang import _torch
 from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
-from shardlang.rules.call import leaves
+from shardlang.rules.call import leaves_of
 from shardlang.runtime import settings
 from shardlang.runtime.agreement import camps
 from shardlang.runtime.buckets import as_bytes
@@ -66,7 +66,7 @@ class _EveryOp(watch.Observer):
     """Compares each op, its plain operands and the replicas of its sharded ones, between ranks."""
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves_of((args, kwargs), torch.Tensor)
         form = next((t._held.form for t in tensors if isinstance(t, ShardedTensor)), None)
         if form is not None and isinstance(form.transport, Distributed):
             tensors = [

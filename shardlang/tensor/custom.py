@@ -14,7 +14,7 @@ from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.notation import REDUCTIONS
 from shardlang.rules.binding import bind
-from shardlang.rules.call import Call, leaves
+from shardlang.rules.call import Call, leaves, leaves_of
 from shardlang.rules.signature import Rule, Signature
 from shardlang.rules.table import RULES, overloads
 from shardlang.tensor import dispatch, overriding
@@ -73,14 +73,14 @@ class ShardedOp:
         self._undo = overriding.override(overrides, self) if overrides is not None else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = tuple(leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        tensors = tuple(leaves_of((args, kwargs), torch.Tensor))
         if torch.overrides.has_torch_function(tensors):  # to a function mode, it is one op
             return torch.overrides.handle_torch_function(self, tensors, *args, **kwargs)
         return self.run(args, kwargs, differentiate=True)
 
     def run(self, args: tuple, kwargs: dict[str, Any], differentiate: bool) -> Any:
         """Call the op. Below autograd, PyTorch's own formula gives the gradient, so it need not `differentiate`."""
-        sharded = any(isinstance(leaf, ShardedTensor) for leaf in leaves((args, kwargs)))
+        sharded = leaves_of((args, kwargs), ShardedTensor)
         if not sharded and not self._takes_site:
             return self._fn(*args, **kwargs)
         bound = self._signature.bind(*args, **kwargs, **({"site": None} if self._takes_site else {}))

@@ -16,7 +16,6 @@ from shardlang.rules.lookup import is_value_blind, is_view
 from shardlang.tensor import grads, watch
 from shardlang.tensor.decide import decide
 from shardlang.tensor.execution import Decision
-from shardlang.tensor.held import Held
 from shardlang.tensor.mirrors import current
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.registry import HANDLERS
@@ -49,11 +48,11 @@ def dispatch(cls: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | Non
         return watch.through(execute, op, args, kwargs or {})
     if len(args) == 1 and not kwargs:  # most ops of a backward pass are `t` and `detach`
         held = getattr(args[0], "_held", None)
-        if held is not None and held.mirror is None and held.reduced is None:
+        entry = _entries.get(id(op)) or _enter(op)
+        if held is not None and held.mirror is None and held.reduced is None and entry.handler is None:
             if op is _DETACH and held.plain is None:
-                return wrap(Held(held.form, held.shards, held.clock, None, held.offset))
-            entry = _entries.get(id(op))
-            if entry is not None and entry.handler is None and (decision := _decisions.get((entry, (), held.form))):
+                return wrap(held.alias())
+            if decision := _decisions.get((entry, (), held.form)):
                 return decision(args, {}, [held], [])
     return execute(op, args, kwargs or {})
 

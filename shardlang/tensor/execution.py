@@ -13,16 +13,16 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
-from shardlang.rules.call import Call, Operand, Result, dense_stride, leaves, same_strides, substitute
+from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, same_strides, substitute
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
 from shardlang.tensor.actions import compute, move, run_local
-from shardlang.tensor.held import Form, Held, form_of, in_order
+from shardlang.tensor.held import Form, Held, dense_form, form_of, in_order
 from shardlang.tensor.keys import draw_key, is_random
 from shardlang.tensor.local_calls import local_call
 from shardlang.tensor.mirrors import mirror, wrote
-from shardlang.tensor.sharded import ShardedTensor, lend, require_shards, wrap
+from shardlang.tensor.sharded import ShardedTensor, held_of, lend, require_shards, wrap
 from shardlang.tensor.task import Task
 
 # Takes args, kwargs, the operands (each a `Held` or a plain tensor) and the scalars that are not in the key.
@@ -143,7 +143,7 @@ class Run(_Placing):
         return tuple(given.get(i, r) for i, r in enumerate(returned)) if isinstance(returned, tuple) else given[0]
 
     def _learned(self, returned: list[Any]) -> Any:
-        columns = zip(*([t for t in leaves(value) if isinstance(t, torch.Tensor)] for value in returned), strict=True)
+        columns = zip(*(leaves_of(value, torch.Tensor) for value in returned), strict=True)
         placed = iter(self.strategy.results if self.strategy.placement else ())
         first = self.forms[0]
 
@@ -158,8 +158,7 @@ class Run(_Placing):
                     for cut, own in zip(model.cuts, layout.cuts, strict=True)
                 ]
                 layout = model.with_cuts(cuts).with_dtype(shard.dtype)
-            stride = dense_stride(layout.shape, None if model else shard.stride())
-            form = form_of(layout, stride, shard.device, first.transport)
+            form = dense_form(layout, shard.device, first.transport, None if model else shard.stride())
             plain = (s.resolve_conj().resolve_neg() for s in shards)
             return wrap(Held(form, list(map(in_order, plain, form.local_strides))))
 
@@ -193,18 +192,7 @@ def like_results(call: Call, returned: Any, operands: Sequence[Any]) -> Any:
         if result is None or value is None:
             return None
         if not isinstance(value, ShardedTensor):
-            first: Any = call.operands[0]
-            value = wrap(
-                lend(
-                    value,
-                    form_of(
-                        Layout.whole(value.shape, first.layout.mesh, value.dtype),
-                        value.stride(),
-                        value.device,
-                        first.transport,
-                    ),
-                )
-            )
+            value = wrap(held_of(value, call.operands[0]))  # type: ignore[arg-type]
         if value.dtype != result.dtype:
             value = torch.ops.aten._to_copy(value, dtype=result.dtype)
         held = value._held
@@ -223,7 +211,7 @@ def _written(call: Call) -> tuple[int, ...]:
     if not names or call.get("training") is False:
         return ()
     given = [*zip(call.named, call.args, strict=False), *call.kwargs.items()]
-    owners = [name for name, value in given for leaf in leaves(value) if isinstance(leaf, Operand)]
+    owners = [name for name, value in given for leaf in leaves_of(value, Operand)]
     return tuple(i for i, name in enumerate(owners) if name in names)
 
 

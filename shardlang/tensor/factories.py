@@ -15,7 +15,7 @@ from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import checks
 from shardlang.tensor.actions import compute
-from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.held import Form, Held, dense_form, form_of
 from shardlang.tensor.placing import resolved
 from shardlang.tensor.primitive import primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -53,7 +53,7 @@ def randn(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) ->
 
 def abstract(layout: Layout, device: torch.device | str = "cpu") -> ShardedTensor:
     """A tensor with a layout and no data. Ops on it are planned and recorded, and compute nothing."""
-    return wrap(Held(form_of(layout, dense_stride(layout.shape), torch.device(device), DRY), []))
+    return wrap(Held(dense_form(layout, torch.device(device), DRY), []))
 
 
 def _random(

@@ -47,6 +47,11 @@ def form_of(layout: Layout, stride: tuple[int, ...], device: torch.device, trans
     return Form(layout, stride, device, transport)
 
 
+def dense_form(layout: Layout, device: torch.device, transport: Transport, like: tuple[int, ...] | None = None) -> Form:
+    """The form of a new tensor: contiguous, or with its dimensions in the order of the strides `like`."""
+    return form_of(layout, dense_stride(layout.shape, like), device, transport)
+
+
 def plain_form(tensor: torch.Tensor, beside: Form) -> Form:
     """The form of a plain tensor among sharded operands: replicated."""
     layout = Layout.whole(tensor.shape, beside.layout.mesh, tensor.dtype)

@@ -28,7 +28,7 @@ from shardlang.rules.signature import Rule, Signature
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import grads, watch
-from shardlang.tensor.held import Held, form_of, in_order
+from shardlang.tensor.held import Held, dense_form, in_order
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.task import Opaque
@@ -51,8 +51,7 @@ class Where:
 
     def offset(self, index: str) -> int:
         """The global position of this shard's first element along `index`."""
-        windows = self._held.get(index, Holding(self.size(index), ())).windows
-        return windows[0].start if windows else 0
+        return self._held.get(index, Holding(self.size(index), ())).first
 
 
 class Arguments(Opaque):
@@ -301,7 +300,7 @@ def _as_placed(tapes: dict[int, Any]) -> list[Tensor]:
     site = next(iter(tapes.values()))[0]
     placed: list[Tensor] = []
     for i, (given, layout) in enumerate(zip(site.call.operands, site.placement.inputs, strict=True)):
-        form = form_of(layout, dense_stride(layout.shape, given.stride), given.device, given.transport)
+        form = dense_form(layout, given.device, given.transport, given.stride)
         shards = [in_order(tapes[p][1][i].detach(), s) for p, s in zip(form.positions, form.local_strides, strict=True)]
         placed.append(wrap(Held(form, shards)))
     return placed

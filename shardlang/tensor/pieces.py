@@ -14,11 +14,10 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
 from shardlang.core.notation import Part
 from shardlang.core.spec import Spec, resolve
-from shardlang.rules.call import dense_stride
 from shardlang.runtime.agreement import camps
 from shardlang.runtime.transport import DRY, Transport
 from shardlang.tensor import checks, watch
-from shardlang.tensor.held import Form, Held, form_of, in_order
+from shardlang.tensor.held import Form, Held, dense_form, in_order
 from shardlang.tensor.mirrors import refreshed
 from shardlang.tensor.placing import relay
 from shardlang.tensor.primitive import primitive
@@ -48,12 +47,7 @@ def from_local(
             "  A real rank passes its own shard. A simulated mesh takes a list of all, in order of rank."
         )
     layout = _layout(shards, resolve(spec, mesh), mesh, None if shape is None else as_sizes(shape, "shape"), transport)
-    return assemble(shards, form_of(layout, dense_stride(layout.shape), shards[0].device, transport))
-
-
-def assemble(shards: Sequence[torch.Tensor], form: Form) -> ShardedTensor:
-    """`from_local`, unchecked."""
-    return _Assemble.apply(form, *shards)
+    return _Assemble.apply(dense_form(layout, shards[0].device, transport), *shards)
 
 
 def to_shards(tensor: ShardedTensor) -> list[torch.Tensor]:
@@ -134,11 +128,11 @@ class _Assemble(torch.autograd.Function):
         if form.layout.reduction == "sum":
             shares = _TakeApart.apply(relay(grad, reduced))
         else:
-            shares = extreme_shares(_from_local(ctx.saved_tensors, form), grad)
+            shares = _extreme_shares(_from_local(ctx.saved_tensors, form), grad)
         return None, *(share if counts else None for share, counts in zip(shares, ctx.counts, strict=True))
 
 
-def extreme_shares(pending: ShardedTensor, grad: torch.Tensor) -> list[torch.Tensor]:
+def _extreme_shares(pending: ShardedTensor, grad: torch.Tensor) -> list[torch.Tensor]:
     """Each rank's gradient for its term of a pending max or min: the ranks that attain it share it."""
     form, layout = pending._held.form, pending.sharding
     reduced = form.with_layout(layout.reduced())
@@ -165,4 +159,4 @@ class _TakeApart(torch.autograd.Function):
             )
         # Each term of a sum has the sum's gradient; the terms of a max share its gradient.
         layout = layout.with_pending(() if layout.reduction == "sum" else layout.pending)
-        return assemble(grads, form_of(layout, dense_stride(layout.shape), ctx.form.device, ctx.form.transport))
+        return _Assemble.apply(dense_form(layout, ctx.form.device, ctx.form.transport), *grads)

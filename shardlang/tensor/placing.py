@@ -12,11 +12,10 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.plans.planner import plan
-from shardlang.rules.call import dense_stride
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import checks, padding, watch
 from shardlang.tensor.actions import move
-from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.held import Form, Held, dense_form, form_of
 from shardlang.tensor.mirrors import current, mirror
 from shardlang.tensor.primitive import primitive
 from shardlang.tensor.sharded import ShardedTensor, lend, require_shards, wrap
@@ -40,11 +39,8 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
         raise TypeError(f"shard takes a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ShardingError("only dense tensors can be sharded: call to_dense() or dequantize() first")
-    layout, transport, device = (
-        Layout(tensor.shape, spec, mesh, tensor.dtype),
-        checks.transport(mesh),
-        tensor.device,
-    )
+    layout = Layout(tensor.shape, spec, mesh, tensor.dtype)
+    transport, device = checks.transport(mesh), tensor.device
     if source is not None and (isinstance(tensor, ShardedTensor) or source not in mesh.positions):
         raise ShardingError(f"source={source} must be a rank of {mesh!r} that has the whole, plain tensor")
     if isinstance(tensor, ShardedTensor):
@@ -52,10 +48,10 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
         if own is not transport and own is not DRY:
             raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
         if tensor.mesh == mesh or own is DRY:
-            return form_of(layout, dense_stride(layout.shape, tensor.stride()), device, own)
+            return dense_form(layout, device, own, tensor.stride())
     if device.type != "meta" or source is not None:
         device = transport.device(mesh) or device
-    return form_of(layout, dense_stride(layout.shape, tensor.stride()), resolved(device), transport)
+    return dense_form(layout, resolved(device), transport, tensor.stride())
 
 
 def resolved(device: torch.device) -> torch.device:
@@ -86,7 +82,7 @@ def gather(tensor: ShardedTensor) -> torch.Tensor:
     if form.transport is not DRY:
         require_shards(form, "full()")
     held, whole = current(tensor._held), form.layout.gathered()
-    result = _moved(held, form_of(whole, dense_stride(whole.shape, form.stride), form.device, form.transport))
+    result = _moved(held, dense_form(whole, form.device, form.transport, form.stride))
     return result.shards[0] if result.shards else _stand_in(result)
 
 
@@ -113,10 +109,8 @@ def _plain(tensor: torch.Tensor, form: Form, source: int | None) -> Held:
     if source is not None:
         mesh = Mesh(1, ranks=[source])
         tensor = tensor.to(form.device) if transport.positions(mesh) else tensor
-    return lend(
-        tensor,
-        form_of(Layout.whole(tensor.shape, mesh, tensor.dtype), tensor.stride(), tensor.device, transport),
-    )
+    whole = Layout.whole(tensor.shape, mesh, tensor.dtype)
+    return lend(tensor, form_of(whole, tensor.stride(), tensor.device, transport))
 
 
 class _Relay(torch.autograd.Function):
@@ -157,4 +151,4 @@ def _as_gradient_of(form: Form, grad: torch.Tensor) -> ShardedTensor:
         transport = DRY if grad._held.form.transport is DRY else transport
         if grad.mesh == layout.mesh:
             layout = layout.with_pending(set(grad.sharding.pending) - set(layout.split_axes), grad.sharding.reduction)
-    return relay(grad, form_of(layout, dense_stride(layout.shape, form.stride), form.device, transport))
+    return relay(grad, dense_form(layout, form.device, transport, form.stride))

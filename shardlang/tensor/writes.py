@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 
 from shardlang.plans.planner import plan
-from shardlang.rules.call import dense_stride
 from shardlang.tensor.actions import move, to_layout
-from shardlang.tensor.held import form_of
+from shardlang.tensor.held import dense_form
 from shardlang.tensor.mirrors import current, refreshed, wrote
 from shardlang.tensor.sharded import ShardedTensor, held_of, rebind, wrap
 
@@ -44,18 +43,8 @@ def assign(target: torch.Tensor, value: torch.Tensor, resizes: bool) -> None:
             target.resize_(value.shape)
         else:
             source = current(held_of(value, target._held.form))
-            own = source.form
-            layout = own.layout.reduced()
-            fresh = wrap(
-                move(
-                    source,
-                    plan(own.layout, layout),
-                    form_of(layout, dense_stride(layout.shape), own.device, own.transport),
-                )
-            )
-            rebind(
-                target,
-                (fresh if fresh.dtype == target.dtype else aten._to_copy(fresh, dtype=target.dtype))._held,
-            )
+            own, layout = source.form, source.form.layout.reduced()
+            fresh = wrap(move(source, plan(own.layout, layout), dense_form(layout, own.device, own.transport)))
+            rebind(target, (fresh if fresh.dtype == target.dtype else aten._to_copy(fresh, dtype=target.dtype))._held)
             return
     target.copy_(value)

@@ -18,7 +18,7 @@ from shardlang.core.errors import FallbackWarning
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.graph.queries import strategies
-from shardlang.rules.call import leaves, substitute
+from shardlang.rules.call import leaves_of, substitute
 from shardlang.tensor.placing import shard
 from shardlang.testing.closeness import difference, weights_for, whole
 
@@ -32,7 +32,7 @@ def check_op(op: Callable[..., Any], *args: Any, meshes: Sequence[Mesh] | None =
     `args` and `kwargs` are an example call. It runs under every strategy, and from layouts that need moving,
     on simulated meshes that leave its shards uneven or empty. A failing case is shrunk before it is reported.
     """
-    tensors = [whole(leaf).detach() for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = [whole(leaf).detach() for leaf in leaves_of((args, kwargs), torch.Tensor)]
     if not callable(op) or not tensors:
         raise TypeError("check_op takes an op and example tensors: check_op(op, torch.randn(5, 7))")
     case = _Case(op, args, kwargs, tensors)

@@ -23,7 +23,7 @@ from shardlang.graph.recording import Node, Recorder
 from shardlang.graph.scopes import Scope
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Call, dense_stride, leaves, same_strides, substitute
+from shardlang.rules.call import Call, dense_stride, leaves, leaves_of, same_strides, substitute
 from shardlang.rules.lookup import is_view, written_leaves, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
@@ -31,7 +31,7 @@ from shardlang.tensor import dispatch, placing, watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.decide import describe
 from shardlang.tensor.factories import allocate
-from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.held import Form, Held, dense_form
 from shardlang.tensor.keys import Key
 from shardlang.tensor.mirrors import current, relaid
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -228,16 +228,14 @@ class _Lowering(watch.Observer):
         else:
             self.recorder.scopes.forced, self._to_draw = node.meta["scope"], iter(node.meta["keys"])
             spare_generators((args, kwargs), self._stack)
-            sharded = any(isinstance(leaf, ShardedTensor) for leaf in leaves((args, kwargs)))
+            sharded = leaves_of((args, kwargs), ShardedTensor)
             self.env[node] = self._execute(node, args, kwargs) if sharded else op(*args, **kwargs)
 
     def pinned(self, node: fx.Node, layout: Layout | None) -> torch.Tensor:
         tensor = self.env[node]
         if layout is None or getattr(tensor, "sharding", None) == layout:
             return tensor
-        return placing.reshard(
-            tensor, form_of(layout, dense_stride(layout.shape, tensor.stride()), tensor.device, DRY), None
-        )
+        return placing.reshard(tensor, dense_form(layout, tensor.device, DRY, tensor.stride()), None)
 
     def emit(self, index: int, node: fx.Node, like: Any) -> None:
         """A gradient's memory becomes its input's, so it must be dense and shared with nothing."""
@@ -289,7 +287,7 @@ class _Lowering(watch.Observer):
         self._name(key, self.keys[traced])
 
     def plain(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, _torch.FakeTensor)]
+        tensors = leaves_of((args, kwargs), _torch.FakeTensor)
         targets = list(map(id, written_leaves(op, args, kwargs)))
         reads, slots = tuple(self._values[id(t)][1] for t in tensors), itertools.count()
         new = {i: t for i, t in enumerate(leaves(result)) if isinstance(t, torch.Tensor) and id(t) not in targets}
@@ -299,7 +297,7 @@ class _Lowering(watch.Observer):
         self._add(Plain, reads, makes, call, picks, writes=tuple(i for i, t in enumerate(tensors) if id(t) in targets))
 
     def _execute(self, node: fx.Node, args: tuple, kwargs: dict) -> Any:
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves_of((args, kwargs), torch.Tensor)
         call = describe(
             node.target, args, kwargs, [current(t._held) if isinstance(t, ShardedTensor) else t for t in tensors]
         )

@@ -25,7 +25,7 @@ from shardlang.core.layout import Layout
 from shardlang.graph.jit import trees
 from shardlang.graph.jit.captures import Captures
 from shardlang.graph.scopes import Scopes
-from shardlang.rules.call import Result, dense_stride, leaves, substitute
+from shardlang.rules.call import Result, dense_stride, leaves, leaves_of, substitute
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, padding, watch
 from shardlang.tensor.held import Form, Held, form_of
@@ -146,7 +146,7 @@ class _Mode(_torch.TorchDispatchMode):
 
 
 def _run(op: Any, args: tuple, kwargs: dict) -> Any:
-    sharded = any(isinstance(leaf, ShardedTensor) for leaf in leaves((args, kwargs)))
+    sharded = leaves_of((args, kwargs), ShardedTensor)
     return dispatch.execute(op, args, kwargs) if sharded else op(*args, **kwargs)
 
 
@@ -220,7 +220,7 @@ class _Tracer(watch.Observer):
             result = proceed(op, args, kwargs)
             if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
                 self._note_plain_draw(args)
-        if result is None or any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+        if result is None or leaves_of(result, torch.Tensor):
             meta = {"scope": self.scopes.here(), "backward": self.in_backward, "keys": self.keys}
             node = self.graph.call_function(torch.ops.aten.lift_fresh_copy.default if constant else op, *operands)
             node.meta.update(meta, results=[])
@@ -255,7 +255,7 @@ class _Tracer(watch.Observer):
         return self.stand_in(value, "a constant", table=self.fixed)
 
     def _note_plain_draw(self, args: tuple) -> None:
-        if not any(isinstance(leaf, ShardedTensor) for leaf in leaves(args)):
+        if not leaves_of(args, ShardedTensor):
             if (key := fresh_key()) in self.plain_keys:
                 raise untraceable("checkpointing replays a random draw of a plain tensor", "Shard that tensor.")
             self.plain_keys.add(key)

@@ -9,7 +9,7 @@ from shardlang.rules.table import rule_for
 
 
 @rule_for("empty_like zeros_like ones_like full_like", value_blind=True)
-def like(call: Call) -> Rule:
+def _like(call: Call) -> Rule:
     return Rule("... -> ...", reduction=None, flows=ANY_REDUCTION)
 
 

@@ -49,8 +49,8 @@ def _reinterpret(call: Call) -> Rule:
     )
 
 
-@rule_for("view.default _unsafe_view _reshape_alias squeeze")
-def reshape(call: Call) -> Rule:
+@rule_for("view.default _unsafe_view squeeze")
+def _reshape(call: Call) -> Rule:
     """Both shapes as products of shared indices. What they cannot share stays whole."""
     source, result = call.operands[0].shape, call.results[0].shape
     if 0 in source:

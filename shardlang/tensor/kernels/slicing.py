@@ -11,11 +11,10 @@ import torch
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan_window
-from shardlang.rules.call import dense_stride
 from shardlang.rules.ops.slicing import slice_bounds
 from shardlang.tensor.actions import compute, move
 from shardlang.tensor.factories import allocate
-from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.held import Form, Held, dense_form
 from shardlang.tensor.mirrors import current, mirror, relaid
 from shardlang.tensor.registry import expansion
 from shardlang.tensor.sharded import ShardedTensor, held_of, wrap
@@ -55,7 +54,7 @@ def _pasted(parts: Sequence[tuple[Held, tuple[int, ...]]], shape: Sequence[int],
     """A tensor of `shape`, with each part at its offsets and `fill` elsewhere."""
     model = max((held.form for held, _ in parts), key=lambda f: (len(f.layout.split_axes), f.layout.nbytes))
     layout = _resized(model.layout, shape)
-    result = allocate(form_of(layout, dense_stride(layout.shape), model.device, model.transport), fill)
+    result = allocate(dense_form(layout, model.device, model.transport), fill)
     for held, offsets in parts:
         move(held, plan_window(held.form.layout, layout, tuple(-offset for offset in offsets)), into=result)
     return wrap(result)
@@ -117,6 +116,6 @@ def _cat(tensors: list[torch.Tensor], dim: int = 0) -> Any:
 def _flip(x: ShardedTensor, dims: list[int]) -> ShardedTensor:
     held = _settled(x, x._held.form)
     layout, flipped = held.form.layout, tuple(sorted(d % x.ndim for d in dims))
-    form = form_of(layout, dense_stride(layout.shape, x.stride()), x.device, held.form.transport)
+    form = dense_form(layout, x.device, held.form.transport, x.stride())
     turned = compute(Task("flip", lambda _: LocalCall(aten.flip.default, (Slot(0), dims)), (form,)), [held])[0]
     return wrap(move(turned, plan_window(layout, layout, (0,) * x.ndim, flipped), form))

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 @kernel("view")
-def view(site: Site, x: torch.Tensor, *_: Any) -> torch.Tensor:
+def _view(site: Site, x: torch.Tensor, *_: Any) -> torch.Tensor:
     return x.view(site.shape)
 
 
