@@ -12,10 +12,12 @@ from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec
 from shardlang.graph.auto.search import auto_shard, price
 from shardlang.graph.auto.solution import Solution
-from shardlang.graph.costs import Hardware, measure
+from shardlang.graph.costs import Hardware
 from shardlang.graph.jit.jitted import jit
+from shardlang.graph.measuring import measure
+from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.queries import propagate, strategies
-from shardlang.graph.recording import Graph, Node, record
+from shardlang.graph.recording import record
 from shardlang.graph.strictness import strict
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan

@@ -157,6 +157,7 @@ def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]
         raise ShardingError(f"a model cannot be trained in {dtype}: try float32 or bfloat16")
     if options.report:
         _check_folder(Path(options.report))
+        reports.writer_for(options.report)
     model = meta_model(options.model, dtype)
     return model, meta_batch(model, options.batch or mesh.size, options.length)
 

@@ -26,7 +26,7 @@ from torch import nn
 
 import shardlang as sl
 from shardlang import testing
-from shardlang.interop import folders, pieces
+from shardlang.interop import folder_writer, pieces, progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 MESH, OTHER = sl.Mesh((2, 2)), sl.Mesh(3)
@@ -48,7 +48,7 @@ def test_any_layout_loads_into_any_other(tmp_path, src, data):
     x, path = numbered(src.shape, src.dtype), tmp_path / data.draw(st.sampled_from(["folder", "file.safetensors"]))
     state = {"x": sl.zeros(dst.shape, dst.spec, dst.mesh, dtype=src.dtype)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folders, "CHUNK_BYTES", 200)
+        patch.setattr(folder_writer, "CHUNK_BYTES", 200)
         patch.setattr(pieces, "MAX_BOXES", 4)
         sl.save({"x": sl.shard(x, src.spec, src.mesh)}, path)
         sl.load(state, path)
@@ -117,6 +117,16 @@ def test_a_fresh_optimizers_state_dict_is_restored_or_refused_with_the_cause(tmp
     exact(fresh.state_dict()["state"], optimizer.state_dict()["state"])
 
 
+@pytest.mark.parametrize(("spec", "kept"), [("(4*S0:2*4)(4*S1:2*4)", True), ("(32*S0:2*4)(4*S1:2*4)", False)])
+def test_only_a_shard_of_too_many_boxes_moves_to_be_saved(tmp_path, spec, kept):
+    x = sl.randn((32 if kept else 256, 32), spec, MESH)
+    with sl.record() as graph:
+        sl.save({"x": x}, tmp_path)
+    sl.load(state := {"x": torch.empty(x.shape)}, tmp_path)
+    exact(state["x"], x)
+    assert any(graph.received) != kept
+
+
 def test_replicas_and_tied_weights_are_written_once(tmp_path):
     x = sl.randn((512, 512), "S0R", MESH)
     sl.save({"a": x, "b": x.detach()}, tmp_path)
@@ -124,8 +134,8 @@ def test_replicas_and_tied_weights_are_written_once(tmp_path):
 
 
 def test_a_background_save_stores_the_values_at_the_call(tmp_path, monkeypatch):
-    state, changed, write = sample(), threading.Event(), folders.write
-    monkeypatch.setattr(folders, "write", lambda *args: changed.wait(60) and write(*args))
+    state, changed, write = sample(), threading.Event(), folder_writer.write
+    monkeypatch.setattr(folder_writer, "write", lambda *args: changed.wait(60) and write(*args))
     future = sl.save(state, tmp_path, background=True)
     state["qkv"].zero_(), state["nested"][0]["plain"].zero_(), changed.set()
     sl.load(state, tmp_path)
@@ -134,7 +144,7 @@ def test_a_background_save_stores_the_values_at_the_call(tmp_path, monkeypatch):
 
 
 def test_a_slow_save_and_load_show_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pieces, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     sl.save(sample(), tmp_path)
     sl.load(sample(), tmp_path)
     assert {line.split()[0] for line in capsys.readouterr().err.splitlines()} == {"saving", "loading"}

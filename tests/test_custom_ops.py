@@ -96,6 +96,14 @@ def test_an_override_is_for_sharded_tensors_and_can_be_undone(target):
     assert not torch.overrides.has_torch_function((during[0],))
 
 
+def test_an_override_of_the_cheapest_op_is_not_passed_over():
+    x, calls = sl.shard(torch.randn(5, 4), "S0R", MESH), []
+    x.detach()
+    with sl.sharded_op("... -> ...", overrides=torch.ops.aten.detach)(lambda shard: calls.append(1) or shard):
+        x.detach()
+    assert len(calls) == MESH.size
+
+
 def test_a_library_op_takes_a_rule():
     sl.register_rule(scaled, "b d, d -> b d")
     x, weight = torch.randn(5, 4), torch.randn(4)

@@ -10,7 +10,7 @@ from shardlang.core.cuts import whole
 from shardlang.core.layout import Layout
 from shardlang.graph.auto.naming import starred
 from shardlang.graph.auto.slots import Slot, splits
-from shardlang.graph.recording import Graph, Node
+from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.trial import Outcome, on_blanks
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan

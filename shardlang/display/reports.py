@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from shardlang.core.units import format_bytes
 from shardlang.display import tables
 from shardlang.display.summary import graph_of, nodes_of, summarise
 from shardlang.graph.auto.solution import Solution
-from shardlang.graph.recording import Graph
+from shardlang.graph.nodes import Graph
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --soft: #8881 }
@@ -31,15 +32,18 @@ th, td:first-child { white-space: nowrap } tbody tr:hover { background: var(--so
 
 def save(subject: Graph | Solution, path: str | os.PathLike[str]) -> None:
     """Write `.html`, `.dot` or `.json`, by the path's ending."""
-    writers = {
-        ".html": lambda: _page(summarise(subject)),
-        ".dot": lambda: _dot(nodes_of(graph_of(subject))),
-        ".json": lambda: json.dumps(summarise(subject) | {"nodes": nodes_of(graph_of(subject))}),
-    }
-    writers[".htm"] = writers[".html"]
-    if (suffix := Path(path).suffix.lower()) not in writers:
-        raise ShardingError(f"cannot tell what to write to {path}: end its name with .html, .dot or .json")
-    Path(path).write_text(writers[suffix](), "utf-8", "backslashreplace")
+    Path(path).write_text(writer_for(path)(subject), "utf-8", "backslashreplace")
+
+
+def writer_for(path: str | os.PathLike[str]) -> Callable[[Graph | Solution], str]:
+    match Path(path).suffix.lower():
+        case ".html" | ".htm":
+            return lambda subject: _page(summarise(subject))
+        case ".dot":
+            return lambda subject: _dot(nodes_of(graph_of(subject)))
+        case ".json":
+            return lambda subject: json.dumps(summarise(subject) | {"nodes": nodes_of(graph_of(subject))})
+    raise ShardingError(f"cannot tell what to write to {path}: end its name with .html, .dot or .json")
 
 
 def _page(data: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.display.advice import Adviser
 from shardlang.graph.auto.naming import starred
 from shardlang.graph.auto.solution import Solution
-from shardlang.graph.recording import Graph, Node
+from shardlang.graph.nodes import Graph, Node
 
 VERSION = 1
 MAX_FINDINGS = 12

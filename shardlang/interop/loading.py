@@ -15,8 +15,9 @@ from torch import nn
 
 from shardlang.core.errors import ShardingError
 from shardlang.interop import states
-from shardlang.interop.folders import Folder
-from shardlang.interop.pieces import Progress, Source, boxes, in_boxes, memory_of
+from shardlang.interop.folder_reader import Folder
+from shardlang.interop.pieces import Source, boxes, in_boxes, memory_of
+from shardlang.interop.progress import Progress
 from shardlang.interop.saving import finish_saves
 from shardlang.interop.team import Team
 from shardlang.interop.tensor_files import TensorFiles, files_in

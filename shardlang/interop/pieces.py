@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
-import time
 import zlib
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -14,12 +12,10 @@ import torch
 
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
-from shardlang.core.units import format_bytes
 from shardlang.tensor.mirrors import refreshed
 from shardlang.tensor.sharded import ShardedTensor
 
 MAX_BOXES = 64  # a shard in more pieces than this goes through a plain cut
-QUIET_SECONDS = 3.0
 
 
 class Box(NamedTuple):
@@ -70,21 +66,3 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, ShardedTensor):
         return id(tensor._held.clock), tensor._held.form, tensor._held.offset
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-class Progress:
-    """Says on stderr how far a job is, once it has proved slow."""
-
-    def __init__(self, title: str, total: int, shown: bool) -> None:
-        self.title, self.total, self.done = title, max(total, 1), 0
-        self._next = time.monotonic() + QUIET_SECONDS if shown else math.inf
-
-    def advance(self, nbytes: int) -> None:
-        self.done += nbytes
-        if time.monotonic() >= self._next:
-            self._next = time.monotonic() + QUIET_SECONDS
-            print(
-                f"{self.title}: {self.done / self.total:.0%} of this rank's {format_bytes(self.total)}",
-                file=sys.stderr,
-                flush=True,
-            )

@@ -16,7 +16,7 @@ import torch
 from shardlang.core.cuts import Factor, whole
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
-from shardlang.interop import folders, states, tensor_files
+from shardlang.interop import folder_format, folder_writer, states, tensor_files
 from shardlang.interop.pieces import Box, Stored, boxes, in_boxes, memory_of
 from shardlang.interop.team import Team
 from shardlang.runtime.distributed import Distributed
@@ -55,10 +55,10 @@ def save(state: Any, path: str | os.PathLike[str], *, background: bool = False) 
             firsts: dict[Any, str] = {}
             ties = {key: firsts.setdefault(memory_of(v), key) for key, v in values.items() if entries[key]}
             ties = {alias: key for alias, key in ties.items() if alias != key}
-            parts: dict[str, Any] = {key: folders.encode(key, v) for key, v in values.items() if not entries[key]}
+            parts: dict[str, Any] = {key: folder_format.encode(key, v) for key, v in values.items() if not entries[key]}
             parts = parts if team.leads else {}
             parts |= {key: _own(key, values[key], team, in_boxes, background) for key in firsts.values()}
-            write = functools.partial(folders.write, path, team, parts, entries, paths, ties)
+            write = functools.partial(folder_writer.write, path, team, parts, entries, paths, ties)
         job = write if team.rank in team.ranks else lambda: None
         if not background:
             return job()

@@ -12,8 +12,9 @@ import safetensors
 import torch
 
 from shardlang.core.errors import ShardingError
-from shardlang.interop.folders import publish, writing
-from shardlang.interop.pieces import Box, Progress, Stored
+from shardlang.interop.durable import publish, writing
+from shardlang.interop.pieces import Box, Stored
+from shardlang.interop.progress import Progress
 from shardlang.interop.team import Team
 from shardlang.runtime.buckets import as_bytes
 

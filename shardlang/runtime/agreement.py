@@ -14,7 +14,6 @@ import json
 import threading
 import time
 import zlib
-from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,47 +23,18 @@ import torch.distributed as dist
 from shardlang.core.errors import RankError, ShardingError, user_line
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import settings
+from shardlang.runtime.tickets import (
+    SAME_PROGRAM,
+    Channel,
+    Ticket,
+    disagreement,
+    ranks_text,
+    step_text,
+    timeout_advice,
+)
 
 PATIENCE = 1.0  # seconds of waiting before a rank tells the others where it is
 REMEMBERED = 4096  # steps known to have been checked
-JOURNAL = 1024  # recent steps that a watchdog can still answer for
-
-
-@attrs.define(eq=False)
-class Channel:
-    """The steps of one set of ranks."""
-
-    ranks: tuple[int, ...]
-    name: str
-    count: int = 0
-    seen: dict[Hashable, tuple[str, int]] = attrs.Factory(dict)
-    journal: deque[Ticket] = attrs.Factory(lambda: deque(maxlen=JOURNAL))
-    last_check: str | None = None
-    draws: int = 0  # a digest of the random keys used since the ranks last compared theirs
-    common_seed: int | None = None  # this rank's seed, while all generators are known to be in step
-
-
-@attrs.define(eq=False)
-class Ticket:
-    """One step of one rank."""
-
-    channel: Channel
-    number: int
-    what: str
-    draws: int
-    line: str
-    tag: int
-    value: Any = None
-    posted: bool = False
-
-    def next_tag(self) -> int:
-        """A tag that only this step has, above those that a user's own messages are likely to take."""
-        self.tag += 1
-        return (1 << 30) + self.tag % ((1 << 30) - 1)
-
-    @property
-    def key(self) -> str:
-        return f"{self.channel.name}/{self.number}"
 
 
 class Agreement:
@@ -161,7 +131,7 @@ class Agreement:
                     self._give_up_if_hopeless(ticket, posts, waited)
                 time.sleep(pause)
                 pause = min(pause * 2, 0.002 + waited / 8, 0.25)
-            if problem := _disagreement(ticket, posts):
+            if problem := disagreement(ticket, posts):
                 channel.seen.pop(key, None)
                 if any(post["late"] for post in posts.values()):
                     raise self._fail(problem)
@@ -175,14 +145,14 @@ class Agreement:
     def _give_up_if_hopeless(self, ticket: Ticket, posts: dict[int, dict], waited: float) -> None:
         if fault := self._fault or self._read("fault"):
             raise self._fail(fault)
-        if any(post["late"] for post in posts.values()) and (problem := _disagreement(ticket, posts)):
+        if any(post["late"] for post in posts.values()) and (problem := disagreement(ticket, posts)):
             raise self._fail(problem)
         missing = [rank for rank in ticket.channel.ranks if rank not in posts]
         gone = [rank for rank in missing if str(rank) in self._read("left").split()]
         if gone and not set(gone) <= self._posts(ticket).keys():
-            raise self._fail(f"{_names(gone)} ended without taking {_step(ticket)}\n  {_SAME_PROGRAM}")
+            raise self._fail(f"{ranks_text(gone)} ended without taking {step_text(ticket)}\n  {SAME_PROGRAM}")
         if waited > settings.timeout():
-            raise self._fail(f"{_names(missing)} did not reach {_step(ticket)}\n  {_timeout_advice()}")
+            raise self._fail(f"{ranks_text(missing)} did not reach {step_text(ticket)}\n  {timeout_advice()}")
 
     def _post(self, ticket: Ticket, late: bool) -> None:
         if not ticket.posted:
@@ -208,15 +178,15 @@ class Agreement:
     def explain(self, ticket: Ticket, error: RuntimeError) -> RankError:
         """The error for a wait that the backend ended."""
         cause = " ".join(str(error).split())[:300]
-        problem = f"rank {self._rank} lost a peer, or waited too long, in {_step(ticket)}\n  {cause}"
+        problem = f"rank {self._rank} lost a peer, or waited too long, in {step_text(ticket)}\n  {cause}"
         with contextlib.suppress(RuntimeError):
             self._post(ticket, late=True)
             posts = self._posts(ticket)
-            if known := self._read("fault") or _disagreement(ticket, posts):
+            if known := self._read("fault") or disagreement(ticket, posts):
                 return self._fail(known)
             if missing := [rank for rank in ticket.channel.ranks if rank not in posts]:
-                problem += f"\n  Not heard from at this step: {_names(missing)}."
-        return self._fail(f"{problem}\n  {_timeout_advice()}")
+                problem += f"\n  Not heard from at this step: {ranks_text(missing)}."
+        return self._fail(f"{problem}\n  {timeout_advice()}")
 
     def _watch(self) -> None:
         while not self._leaving.wait(PATIENCE / 2) and not self._fault:
@@ -233,7 +203,7 @@ class Agreement:
         self._post(ticket, late=True)
         posts = self._posts(ticket) if self._store.check([ticket.key]) else {}
         late = any(post["late"] for post in posts.values())
-        if problem := self._read("fault") or (late and _disagreement(ticket, posts)):
+        if problem := self._read("fault") or (late and disagreement(ticket, posts)):
             self._fail(problem)
 
     def _leave(self) -> None:
@@ -257,39 +227,3 @@ class _Waiting:
         self.agreement._blocked = None
         if isinstance(error, RuntimeError) and not isinstance(error, ShardingError):
             raise self.agreement.explain(self.ticket, error) from error
-
-
-_SAME_PROGRAM = "Every rank must take the same steps, with the same shapes, dtypes and specs."
-
-
-def _timeout_advice() -> str:
-    return f"{_SAME_PROGRAM} Look for a rank that failed first. SHARDLANG_TIMEOUT is {settings.timeout():g} s."
-
-
-def _step(ticket: Ticket) -> str:
-    return f"step {ticket.number} ({ticket.what[:400]}) at {ticket.line}"
-
-
-def _names(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)[:16]))}{more}"
-
-
-def camps(values: dict[int, Any]) -> str:
-    """A line for each distinct value, naming the ranks that have it."""
-    ranks = defaultdict(list)
-    for rank, value in sorted(values.items()):
-        ranks[str(value)].append(rank)
-    return "\n".join(f"    {_names(members)}: {value}" for value, members in ranks.items())
-
-
-def _disagreement(ticket: Ticket, posts: dict[int, dict]) -> str:
-    if len({post["what"] for post in posts.values()}) > 1:
-        steps = camps({rank: f"{post['what'][:400]} at {post['line']}" for rank, post in posts.items()})
-        advice = "Look for a batch of another size, or a branch that only some ranks take."
-        return f"the ranks disagree at step {ticket.number}\n{steps}\n  {_SAME_PROGRAM} {advice}"
-    if len({post["draws"] for post in posts.values()}) > 1:
-        states = camps({rank: f"random state {post['draws']:08x}" for rank, post in posts.items()})
-        advice = "Draw rank-specific random numbers from a torch.Generator of their own."
-        return f"the ranks' random generators fell out of step before {_step(ticket)}\n{states}\n  {advice}"
-    return ""

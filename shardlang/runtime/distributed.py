@@ -18,9 +18,10 @@ import torch.distributed as dist
 from shardlang import _torch
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import settings
-from shardlang.runtime.agreement import Agreement, Ticket
+from shardlang.runtime.agreement import Agreement
 from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.reductions import combine
+from shardlang.runtime.tickets import Ticket
 from shardlang.runtime.transport import Collective, Message, Swap, Transport, Wait
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)

@@ -16,10 +16,10 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.rules.call import leaves_of
 from shardlang.runtime import settings
-from shardlang.runtime.agreement import camps
 from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import transport_for
+from shardlang.runtime.tickets import camps
 from shardlang.runtime.transport import Transport
 from shardlang.tensor import watch
 from shardlang.tensor.sharded import ShardedTensor

@@ -18,7 +18,8 @@ from shardlang.rules.call import Call, leaves, leaves_of
 from shardlang.rules.signature import Rule, Signature
 from shardlang.rules.table import RULES, overloads
 from shardlang.tensor import dispatch, overriding
-from shardlang.tensor.local_ops import Arguments, LocalOp, Where, sizes_of
+from shardlang.tensor.local_ops import LocalOp, sizes_of
+from shardlang.tensor.local_work import Arguments, Where
 from shardlang.tensor.sharded import ShardedTensor
 
 MAX_SIGNATURE = 4096

@@ -13,10 +13,11 @@ from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.rules.call import leaves, substitute
 from shardlang.rules.lookup import is_value_blind, is_view
-from shardlang.tensor import grads, watch
+from shardlang.tensor import watch
 from shardlang.tensor.decide import decide
 from shardlang.tensor.execution import Decision
 from shardlang.tensor.mirrors import current
+from shardlang.tensor.plain_grads import guard_plain
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.registry import HANDLERS
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -65,7 +66,7 @@ def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...]
     entry = _entries.get(id(op)) or _enter(op)
     if entry.handler is not None and handle:
         if not isinstance(op, Primitive):
-            grads.guard_plain(leaves((args, kwargs)))
+            guard_plain(leaves((args, kwargs)))
         result = entry.handler(*args, **kwargs)
         if result is not NotImplemented:
             return result
@@ -130,7 +131,7 @@ def _scan(values: Any, key: list[Any], operands: list[Any], scalars: list[Any] |
             if value.layout != torch.strided:
                 raise _Sparse
             if value.requires_grad:
-                grads.guard_plain((value,))
+                guard_plain((value,))
             key.append((value.shape, value.stride(), value.dtype, value.device))
             operands.append(value)
         elif scalars is not None and isinstance(value, Opaque):

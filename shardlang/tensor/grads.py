@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 import torch
-from torch.utils.hooks import unserializable_hook
 
 import shardlang
 from shardlang import _torch
@@ -118,14 +117,9 @@ def _collect(leaf: Any) -> None:
         leaf._account.total = grad if before is None else before + grad
     else:
         held, account = current(held_of(grad, leaf._held.form)), leaf._account
-        if (
-            account.total is None
-            and held.form is leaf._held.form
-            and held is getattr(grad, "_held", None)
-            and not held.form.layout.pending
-            and held.mirror is None
-        ):
-            account.total = grad
+        final = held.form is leaf._held.form and not held.form.layout.pending
+        if final and account.total is None and held is getattr(grad, "_held", None) and held.mirror is None:
+            account.total = grad  # what `deposit` would do, without making another tensor
         else:
             deposit(leaf, held)
 
@@ -211,20 +205,3 @@ def _credit(account: Account, grad: Held) -> None:
 
 def _in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> torch.Tensor:
     return shardlang.tensor.placing.relay(grad, tensor._held.form.with_layout(tensor.sharding.reduced()))
-
-
-def guard_plain(values: Iterable[Any]) -> None:
-    """See that plain tensors among sharded operands get plain gradients."""
-    for value in values:
-        if isinstance(value, torch.Tensor) and value.requires_grad and not isinstance(value, ShardedTensor):
-            node: Any = value.grad_fn
-            if node is not None:
-                if not node.metadata.get("shardlang"):
-                    node.metadata["shardlang"] = node.register_prehook(lambda grads: tuple(map(_plain, grads)))
-            elif not _torch.has_hook(value, _plain):
-                value.register_hook(_plain)
-
-
-@unserializable_hook
-def _plain(grad: Any) -> Any:
-    return grad.full() if isinstance(grad, ShardedTensor) else grad

@@ -6,145 +6,31 @@ operands' gradients out. An operand that lacks a split index therefore gets a pe
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import torch
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
-from shardlang.core.stripes import Holding
 from shardlang.rules.binding import Binding, bind
-from shardlang.rules.call import Call, Operand, Result, dense_stride, substitute
+from shardlang.rules.call import Call, Operand, Result, dense_stride
 from shardlang.rules.placement import Site, place
 from shardlang.rules.signature import Rule, Signature
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
-from shardlang.tensor import grads, watch
+from shardlang.tensor import watch
 from shardlang.tensor.held import Held, dense_form, in_order
+from shardlang.tensor.local_work import Gradient, Taped
+from shardlang.tensor.plain_grads import guard_plain
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.task import Opaque
 
 Tensor = torch.Tensor
-
-
-@attrs.frozen
-class Where:
-    """Where the shards that a function is given lie in the whole tensors, by index of its signature."""
-
-    _sizes: dict[str, int]
-    _held: dict[str, Holding]
-
-    def size(self, index: str) -> int:
-        """The global size of `index`."""
-        if index not in self._sizes:
-            raise ShardingError(f'the signature\'s operands have no index "{index}": use one of {list(self._sizes)}')
-        return self._sizes[index]
-
-    def offset(self, index: str) -> int:
-        """The global position of this shard's first element along `index`."""
-        return self._held.get(index, Holding(self.size(index), ())).first
-
-
-class Arguments(Opaque):
-    """A call of the user's function, less its tensors."""
-
-    def __init__(self, fn: Callable[..., Any], bound: inspect.BoundArguments, takes_site: bool, device: str) -> None:
-        self.fn, self.signature, self.takes_site = fn, bound.signature, takes_site
-        self.values = substitute(dict(bound.arguments), Tensor, lambda _: _TENSOR)
-        casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        self.autocast = (device, torch.get_autocast_dtype(device)) if casting else None
-
-    def call(self, where: Where, tensors: Sequence[Tensor]) -> Any:
-        given = iter(tensors)
-        values = substitute(self.values, _Placeholder, lambda _: next(given))
-        bound = inspect.BoundArguments(self.signature, {**values, **({"site": where} if self.takes_site else {})})
-        with torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext():
-            return self.fn(*bound.args, **bound.kwargs)
-
-    def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        placement = site.placement
-        sizes = {index: size for index, size in placement.binding.sizes.items() if index in placement.binding.read}
-        result = self.call(Where(sizes, {index: site.holding(index) for index in placement.cuts}), shards)
-        return result if isinstance(result, list | tuple) else (result,)
-
-
-class _Placeholder:
-    """Where a tensor goes in `Arguments`."""
-
-
-_TENSOR = _Placeholder()
-
-
-@attrs.define(eq=False)
-class _Taped(Opaque):
-    """A call that keeps each rank's autograd graph, so that backward need not run it again."""
-
-    inner: Any
-    needs: Sequence[bool]
-    tapes: dict[int, tuple[Site, list[Tensor], Sequence[Tensor]]] = attrs.Factory(dict)
-
-    def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = [shard.detach().requires_grad_(need) for shard, need in zip(shards, self.needs, strict=True)]
-        self.tapes[site.position] = site, inputs, ()
-        with torch.enable_grad():
-            outputs = self.inner.on(site, inputs)
-        self.tapes[site.position] = site, inputs, outputs
-        return outputs
-
-
-@attrs.define(eq=False)
-class _Gradient(Opaque):
-    """The gradient of a call. After its operands come, for each result, a gradient and, for a max or a
-    min, that result's final value. With `ties`, it gives which ranks attain that value."""
-
-    inner: Any
-    needs: Sequence[bool]
-    results: int
-    tapes: dict[int, tuple[Site, list[Tensor], Sequence[Tensor]]]
-    ties: bool = False
-
-    def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        count = len(self.needs)
-        given, cotangents, best = (
-            shards[:count],
-            shards[count : count + self.results],
-            shards[count + self.results :],
-        )
-        wanted = [shard for shard, need in zip(given, self.needs, strict=True) if need]
-        if site.idle:
-            return [torch.zeros_like(shard) for shard in (cotangents if self.ties else wanted)]
-        nested, tape = (
-            any(shard.requires_grad for shard in shards) and torch.is_grad_enabled(),
-            self.tapes.get(site.position),
-        )
-        with _torch.with_autograd():
-            if tape and tape[0].placement.cuts == site.placement.cuts:
-                _, inputs, outputs = tape
-            else:
-                pairs = zip(given, self.needs, strict=True)
-                inputs = [s if nested and s.requires_grad else s.detach().requires_grad_(need) for s, need in pairs]
-                outputs = self.inner.on(site, inputs)
-            if best:
-                hits = [(out == top).to(g.dtype) for out, top, g in zip(outputs, best, cotangents, strict=True)]
-                if self.ties:
-                    return hits
-                cotangents = [g * hit for g, hit in zip(cotangents, hits, strict=True)]
-            live = [(out, g) for out, g in zip(outputs, cotangents, strict=True) if out.requires_grad]
-            if not live:
-                return [torch.zeros_like(shard) for shard in wanted]
-            leaves = [x for x, need in zip(inputs, self.needs, strict=True) if need]
-            return torch.autograd.grad(
-                [out for out, _ in live], leaves, [g for _, g in live], True, nested, materialize_grads=True
-            )
 
 
 class LocalOp:
@@ -158,7 +44,7 @@ class LocalOp:
 
     def apply(self, work: Any, *tensors: Tensor) -> Sequence[Tensor]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            grads.guard_plain(tensors)
+            guard_plain(tensors)
             return _Apply.apply(self, work, *tensors)
         return self.run(work, tensors)
 
@@ -197,7 +83,7 @@ class LocalOp:
         rows = zip(site.placement.inputs, site.call.operands, strict=True)
         with _torch.faking():
             shards = [torch.empty(layout.local_shape(0), dtype=o.dtype, device=o.device) for layout, o in rows]
-            outputs = (work.inner if isinstance(work, _Taped) else work).on(site, shards)
+            outputs = (work.inner if isinstance(work, Taped) else work).on(site, shards)
             return [Result.of(out) for out in self._checked(site, outputs)]
 
     def _local(self, site: Site, work: Any, *arguments: Any) -> Sequence[Tensor]:
@@ -250,8 +136,8 @@ class LocalOp:
         """Refuse the two things that would go wrong in silence: hidden parameters, and hidden randomness."""
         if not torch.equal(state, torch.get_rng_state()):
             raise ShardingError(f"{self.name} draws random numbers, which would depend on the specs: pass them in")
-        own = work.tapes[site.position][1] if isinstance(work, _Taped) else []
-        nodes, seen = [out.grad_fn for out in outputs if not isinstance(work, _Gradient)], set()
+        own = work.tapes[site.position][1] if isinstance(work, Taped) else []
+        nodes, seen = [out.grad_fn for out in outputs if not isinstance(work, Gradient)], set()
         while nodes:
             node = nodes.pop()
             if node is not None and node not in seen:
@@ -259,7 +145,7 @@ class LocalOp:
                 nodes += [following for following, _ in node.next_functions]
                 if hasattr(node, "variable") and not any(node.variable is leaf for leaf in own):
                     raise ShardingError(f"{self.name} reads a tensor that needs a gradient: make that an operand")
-        self._vetted = torch.is_grad_enabled() or isinstance(work, _Taped | _Gradient)
+        self._vetted = torch.is_grad_enabled() or isinstance(work, Taped | Gradient)
 
 
 class _Apply(torch.autograd.Function):
@@ -267,7 +153,7 @@ class _Apply(torch.autograd.Function):
     def forward(ctx: Any, op: LocalOp, work: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.op, ctx.work, ctx.needs = op, work, ctx.needs_input_grad[2:]
         # Checkpointing would run the whole forward pass again for each rank's graph, so it gets none.
-        taped = None if _is_dry(tensors) or _torch.saving_is_hooked() else _Taped(work, ctx.needs)
+        taped = None if _is_dry(tensors) or _torch.saving_is_hooked() else Taped(work, ctx.needs)
         results = tuple(op.run(taped or work, tensors))
         ctx.tapes = taped.tapes if taped else {}
         ctx.save_for_backward(*tensors, *(() if op.rule.reduction == "sum" else results))
@@ -284,7 +170,7 @@ class _Apply(torch.autograd.Function):
             tensors = _as_placed(tapes)
 
         def run(ties: bool, shares: Sequence[Tensor]) -> Sequence[Tensor]:
-            work = _Gradient(ctx.work, ctx.needs, len(shares), tapes, ties)
+            work = Gradient(ctx.work, ctx.needs, len(shares), tapes, ties)
             return op.gradient(binding, ctx.needs, ties).apply(work, *tensors, *shares, *best)
 
         if best:  # the ranks that attain a max share its gradient

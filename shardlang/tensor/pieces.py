@@ -14,7 +14,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
 from shardlang.core.notation import Part
 from shardlang.core.spec import Spec, resolve
-from shardlang.runtime.agreement import camps
+from shardlang.runtime.tickets import camps
 from shardlang.runtime.transport import DRY, Transport
 from shardlang.tensor import checks, watch
 from shardlang.tensor.held import Form, Held, dense_form, in_order

@@ -119,10 +119,7 @@ class ShardedTensor(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so that one rank may print."""
-        held, parts = (
-            self._held,
-            [f"shape={tuple(self.shape)}", f"spec={str(self.spec)!r}", f"mesh={self.mesh}"],
-        )
+        held, parts = self._held, [f"shape={tuple(self.shape)}", f"spec={str(self.spec)!r}", f"mesh={self.mesh}"]
         parts += [f"dtype={self.dtype}"] + ["requires_grad=True"] * self.requires_grad
         if held.shards and held.mirror is None:
             parts.append(f"{'value' if self.sharding.replicated else 'local'}={held.shards[0]!r}")

@@ -10,13 +10,14 @@ model.layers.*.mlp.up_proj mm#0 = S0R x RS1
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -80,10 +81,33 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
     """The fields of a `Solution`. `mesh` takes the place of the file's own."""
-    entries: dict[str, dict[str, tuple[int, str]]] = {"specs": {}, "header": {}}
-    section, number = "specs", 0
-    try:
-        for number, line in _lines(text):
+    sections = _sections(text, source)
+    header, figures = sections.pop("header"), sections.pop("estimate", None)
+    with _at(source, _first_line(header)):
+        mesh = _mesh({name: entry.value for name, entry in header.items()}, mesh)
+    fields: dict[str, Any] = {"mesh": mesh}
+    for section, entries in sections.items():
+        fields[section] = {}
+        for name, (number, value) in entries.items():
+            with _at(source, number):
+                (read_node if section == "nodes" else resolve)(value, mesh)
+            fields[section][name] = value if section == "nodes" else Spec.parse(value)
+    if figures:
+        with _at(source, _first_line(figures)):
+            fields |= _estimate({name: entry.value for name, entry in figures.items()}, mesh)
+    return fields
+
+
+class _Entry(NamedTuple):
+    number: int  # of its line
+    value: str
+
+
+def _sections(text: str, source: str) -> dict[str, dict[str, _Entry]]:
+    sections: dict[str, dict[str, _Entry]] = {"specs": {}, "header": {}}
+    section = "specs"
+    for number, line in _lines(text):
+        with _at(source, number):
             if version := re.fullmatch(r"shardlang\s+solution\s+(\S+)", line, re.I):
                 if version[1] != str(VERSION):
                     raise ShardingError(
@@ -92,35 +116,29 @@ def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
             elif title := re.fullmatch(r"\[\s*(\w+)\s*\]", line):
                 if (section := title[1].lower()) not in _SECTIONS:
                     raise ShardingError(f"there is no section [{title[1][:40]}]: use one of {', '.join(_SECTIONS)}")
-                entries.setdefault(section, {})
+                sections.setdefault(section, {})
             elif match := _LINE.fullmatch(line):
-                name, value = _unquoted(match[1] or match[3]), _unquoted(match[2] or match[4] or "")
-                header = (
-                    section == "specs"
-                    and not entries["specs"]
-                    and line.lower().startswith(_HEADER)
-                    and name.lower() in _HEADER
-                )
-                earlier = entries["header" if header else section].setdefault(
-                    name.lower() if header else name, (number, value)
-                )
-                if earlier[1] != value:
-                    raise ShardingError(f'"{name[:80]}" already has another value, on line {earlier[0]}: keep one')
+                home, name, value = section, _unquoted(match[1] or match[3]), _unquoted(match[2] or match[4] or "")
+                opening = section == "specs" and not sections["specs"]
+                if opening and name.lower() in _HEADER and line.lower().startswith(_HEADER):  # quoted, it is a pattern
+                    home, name = "header", name.lower()
+                earlier = sections[home].setdefault(name, _Entry(number, value))
+                if earlier.value != value:
+                    raise ShardingError(f'"{name[:80]}" already has another value, on line {earlier.number}: keep one')
             else:
                 raise ShardingError(f'"{line[:80]}" has no spec: write a line like  *.weight = S0R')
-        number = min((at for at, _ in entries["header"].values()), default=1)
-        fields: dict[str, Any] = {"mesh": _mesh({name: value for name, (_, value) in entries["header"].items()}, mesh)}
-        for section in entries.keys() & _SECTIONS[:4]:
-            fields[section] = {}
-            for name, (number, value) in entries[section].items():  # noqa: B007  (an error names the line)
-                (read_node if section == "nodes" else resolve)(value, fields["mesh"])
-                fields[section][name] = value if section == "nodes" else Spec.parse(value)
-        number = min((at for at, _ in entries.get("estimate", {}).values()), default=0)
-        return fields | (
-            _estimate({name: value for name, (_, value) in entries["estimate"].items()}, fields["mesh"])
-            if number
-            else {}
-        )
+    return sections
+
+
+def _first_line(entries: dict[str, _Entry]) -> int:
+    return min((entry.number for entry in entries.values()), default=1)
+
+
+@contextlib.contextmanager
+def _at(source: str, number: int) -> Iterator[None]:
+    """Errors in the block name the file and the line."""
+    try:
+        yield
     except ShardingError as error:
         raise ShardingError(f"{source}, line {number}: {error}") from None
     except (ValueError, KeyError, TypeError, OverflowError) as error:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from torch import fx
 
 from shardlang.graph.costs import neutral_name
-from shardlang.graph.jit.tracing import Trace
+from shardlang.graph.jit.traces import Trace
 
 
 def node_names(traced: Trace) -> dict[fx.Node, str]:

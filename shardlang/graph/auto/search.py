@@ -26,8 +26,8 @@ from shardlang.graph.auto.problem import Problem
 from shardlang.graph.auto.solution import Solution
 from shardlang.graph.auto.step import Step, checked
 from shardlang.graph.costs import Hardware, neutral_name
-from shardlang.graph.jit.lowering import Choice
-from shardlang.graph.jit.tracing import without_collection
+from shardlang.graph.garbage import without_collection
+from shardlang.graph.jit.policies import Choice
 from shardlang.runtime.job import runs_here, transport_for
 from shardlang.tensor.modules import tied_names
 

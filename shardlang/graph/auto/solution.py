@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,9 +23,9 @@ from shardlang.graph.auto.naming import node_names, starred
 from shardlang.graph.auto.step import Estimate, bound, named_inputs, output_places
 from shardlang.graph.jit import trees
 from shardlang.graph.jit.jitted import Jitted
-from shardlang.graph.jit.lowering import Choice, Policy
-from shardlang.graph.jit.tracing import Trace, operands_of
-from shardlang.graph.recording import Graph
+from shardlang.graph.jit.policies import Choice, Policy
+from shardlang.graph.jit.traces import Trace, operands_of
+from shardlang.graph.nodes import Graph
 from shardlang.tensor.modules import shard_module
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
@@ -104,11 +103,8 @@ class Solution:
                     found[i] = bound("", tensor, spec, self.mesh)
             return tuple(found) if specs else ()
 
-        return Choice(
-            *itertools.starmap(
-                layouts, zip((operands_of(node), node.meta["results"]), files.read_node(text), strict=True)
-            )
-        )
+        inputs, outputs = files.read_node(text)
+        return Choice(layouts(operands_of(node), inputs), layouts(node.meta["results"], outputs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the solution as text; or, for `.html`, `.dot` and `.json`, a report of it."""

@@ -15,21 +15,24 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
+from shardlang.graph.auto.memory import activation_bytes, staging_bytes
 from shardlang.graph.costs import Hardware, Work
 from shardlang.graph.jit import trees
+from shardlang.graph.jit.blanks import Like
 from shardlang.graph.jit.lookahead import plan_backward, plan_forward, usual_tangent
-from shardlang.graph.jit.lowering import Lowered, Policy
+from shardlang.graph.jit.lowering import Lowered
 from shardlang.graph.jit.passes import overlap
-from shardlang.graph.jit.program import Compute, Emit, Program, Start, Value
+from shardlang.graph.jit.policies import Policy
+from shardlang.graph.jit.program import Compute
 from shardlang.graph.jit.running import recorded
 from shardlang.graph.jit.simplify import simplify
-from shardlang.graph.jit.tracing import Like, Trace, trace
-from shardlang.graph.recording import Graph, Node, relinked
+from shardlang.graph.jit.traces import Trace
+from shardlang.graph.jit.tracing import trace
+from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
-from shardlang.tensor.grads import BUCKET_BYTES, MAX_FLIGHTS
 from shardlang.tensor.held import Form, form_of
 from shardlang.tensor.modules import first_matches
 from shardlang.tensor.sharded import ShardedTensor
@@ -101,8 +104,10 @@ class Step:
         seconds = sum(t.plan.seconds for stage in stages for t in stage.program.transfers())
         seconds += sum(map(streaming_seconds, [*stages[-1].owed.values(), *finishing]))
         held = sum(self.state_bytes(node, layout) for node, layout in state.items())
-        activations = _activations([overlap(stage.program) for stage in stages], len(results))
-        peak = held + max(activations, _staging([r.src.nbytes for r in stages[-1].owed.values() if r.communicates]))
+        activations = activation_bytes([overlap(stage.program) for stage in stages], len(results))
+        peak = held + max(
+            activations, staging_bytes([r.src.nbytes for r in stages[-1].owed.values() if r.communicates])
+        )
         received = graph.received or (0,) * self.mesh.size
         return Estimate(seconds + compute, compute, peak, held, received), graph
 
@@ -158,47 +163,6 @@ def bound(name: str, node: fx.Node, spec: Spec | str, mesh: Mesh) -> Layout:
         return Layout(node.meta["like"].shape, spec, mesh, node.meta["like"].dtype)
     except ShardingError as error:
         raise ShardingError(f"{name}: {error}") from None
-
-
-def _activations(programs: list[Program], results: int) -> int:
-    """The most memory that the programs' own values take at once. The caller keeps the results."""
-    forward = programs[0]
-    home = dict(zip(programs[-1].inputs, forward.outputs[results:], strict=False)) if len(programs) > 1 else {}
-    counted_apart = {*forward.inputs, *(s.reads[0].memory for s in programs[-1].body if _is_kept_gradient(s))}
-    users: dict[Value, int] = {}
-    staging: dict[Value, int] = {}
-    now = peak = 0
-
-    def count(value: Value, change: int) -> None:
-        nonlocal now, peak
-        memory = home.get(value.memory, value).memory
-        users[memory] = users.get(memory, 0) + change
-        if users[memory] == (change > 0) and memory not in counted_apart:
-            now += change * staging.get(memory, memory.nbytes)
-            peak = max(peak, now)
-
-    for program in programs:
-        for step, dead in zip(program.body, program.last_uses(), strict=True):
-            early = []
-            if isinstance(step, Start):  # a bucket or a reduction also has buffers, on both ends, while in flight
-                early = [*step.makes, *(t.makes[0] for t in step.transfers)]
-                copies = 2 if len(step.transfers) > 1 else bool(step.transfers[0].plan.src.pending)
-                staging[step.makes[0]] = copies * sum(max(t.plan.received) for t in step.transfers)
-            for value in early or [value for value in step.makes if value not in users or value.base is not None]:
-                count(value, 1)
-            for value in dead:
-                if value.memory in users or value in home or value.memory in home:
-                    count(value, -1)
-    return peak
-
-
-def _staging(gradients: list[int]) -> int:
-    """About the most memory that gradients take on their way: as they were made, and in their buckets."""
-    return 3 * min(sum(gradients), max(BUCKET_BYTES, MAX_FLIGHTS * max(gradients, default=0)))
-
-
-def _is_kept_gradient(step: Any) -> bool:
-    return isinstance(step, Emit) and not getattr(getattr(step.reads[0].like, "layout", None), "pending", ())
 
 
 class _FusedOps(TorchFunctionMode):

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from shardlang.core.errors import ShardingError
+from shardlang.graph.garbage import without_collection
 from shardlang.graph.jit import trees
-from shardlang.graph.jit.lowering import Policy
+from shardlang.graph.jit.policies import Policy
 from shardlang.graph.jit.running import Planned, signature
 from shardlang.graph.jit.simplify import simplify
-from shardlang.graph.jit.tracing import Trace, trace, without_collection
+from shardlang.graph.jit.traces import Trace
+from shardlang.graph.jit.tracing import trace
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, watch
 

@@ -18,9 +18,11 @@ from typing import Any
 from torch import fx
 
 from shardlang.core.layout import Layout
-from shardlang.graph.jit.lowering import Choice, Lowered, Policy, lower_backward, lower_forward, propagating
+from shardlang.graph.jit.blanks import Like
+from shardlang.graph.jit.lowering import Lowered, lower_backward, lower_forward
 from shardlang.graph.jit.passes import tidy
-from shardlang.graph.jit.tracing import Like, Trace, operands_of, other_arguments
+from shardlang.graph.jit.policies import Choice, Policy, propagating
+from shardlang.graph.jit.traces import Trace, operands_of, other_arguments
 from shardlang.plans.planner import plan
 from shardlang.rules.binding import Binding
 from shardlang.rules.call import Call

@@ -2,56 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import operator
-import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 import attrs
 import torch
 from torch import fx
 
-from shardlang import _torch
-from shardlang.core.errors import FallbackWarning
 from shardlang.core.layout import Layout
 from shardlang.graph.jit import simplify
-from shardlang.graph.jit.program import Compute, Draw, Emit, Instruction, Plain, Program, Transfer, Unwrap, Value
-from shardlang.graph.jit.tracing import Like, Trace, blank, like_of, spare_generators, without_data
-from shardlang.graph.recording import Node, Recorder
-from shardlang.graph.scopes import Scope
+from shardlang.graph.jit.blanks import Like, blank, spare_generators
+from shardlang.graph.jit.policies import Choice, Policy
+from shardlang.graph.jit.program import Emit, Program, Value
+from shardlang.graph.jit.traces import Trace, base, filled, written
+from shardlang.graph.jit.transcript import Transcript
+from shardlang.graph.nodes import Node
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, dense_stride, leaves, leaves_of, same_strides, substitute
-from shardlang.rules.lookup import is_view, written_leaves, written_names
+from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, placing, watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.decide import describe
 from shardlang.tensor.factories import allocate
-from shardlang.tensor.held import Form, Held, dense_form
-from shardlang.tensor.keys import Key
+from shardlang.tensor.held import Form, dense_form
 from shardlang.tensor.mirrors import current, relaid
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.task import LocalCall, Slot, Task
 
 aten = torch.ops.aten
-
-
-class Choice(NamedTuple):
-    """The layouts for an op's tensor operands and results. None leaves one to propagation."""
-
-    inputs: tuple[Layout | None, ...] = ()
-    outputs: tuple[Layout | None, ...] = ()
-
-
-Policy: TypeAlias = Callable[[fx.Node, Call], Choice]
-
-
-def propagating(node: fx.Node, call: Call) -> Choice:
-    return Choice()
 
 
 @attrs.frozen(eq=False)
@@ -114,25 +95,14 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
             lowering.given(item, value.like, recorded)
         for i, node in trace.tangents.items():
             lowering.tangent(node, tangents.get(i), made[i].like)
-        written = simplify.written(trace.nodes(backward=True))
+        changed = written(trace.nodes(backward=True))
         for node in trace.nodes(backward=True):
             lowering.replay(node, zero)
-            if simplify.base(node) not in written:
+            if base(node) not in changed:
                 emit(node)
         for node in list(inputs_of):
             emit(node)
     return lowering.finish([])
-
-
-def filled(arguments: Any, value: Callable[[fx.Node], Any]) -> Any:
-    """A node's arguments, in ordinary lists and dicts, with the `value` of each node among them."""
-    if isinstance(arguments, fx.Node):
-        return value(arguments)
-    if isinstance(arguments, dict):
-        return {key: filled(item, value) for key, item in arguments.items()}
-    if isinstance(arguments, list) or type(arguments) is tuple:
-        return (list if isinstance(arguments, list) else tuple)([filled(item, value) for item in arguments])
-    return arguments
 
 
 def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
@@ -142,60 +112,26 @@ def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
     return link is not None
 
 
-class _PlainOps(_torch.TorchDispatchMode):
-    def __init__(self, lowering: _Lowering) -> None:
-        super().__init__()
-        self.lowering = lowering
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, ShardedTensor) for kind in types):
-            return NotImplemented
-        result = op(*args, **kwargs or {})
-        if op.namespace != "prim":
-            self.lowering.plain(op, args, kwargs or {}, result)
-        return result
-
-
-class _Lowering(watch.Observer):
-    """A `Value` stands for a list of shards, which aliases of a `Held` share, or for a fake plain tensor."""
+class _Lowering(Transcript):
+    """Replays a trace's nodes, each in the layouts that `policy` chooses."""
 
     def __init__(self, policy: Policy, backward: bool) -> None:
-        self.policy, self.backward, self.recorder = policy, backward, Recorder()
+        super().__init__(backward)
+        self.policy = policy
         self.env: dict[Any, Any] = {}
-        self.keys: dict[int, Value] = {}  # by the key that the trace drew, so that a replayed draw is the same
-        self.inputs: list[Value] = []
-        self.body: list[Instruction] = []
         self.steps: dict[fx.Node, tuple[Call, Strategy]] = {}
         self.targets: dict[fx.Node, Layout] = {}
         self.owed: dict[int, Plan] = {}
-        self._values: dict[int, tuple[Any, Value]] = {}
         self._emitted: set[Value] = set()
-        self._to_draw: Iterator[int] = iter(())
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self.recorder.scopes.forced = Scope(backward=self.backward)
-        quiet = warnings.catch_warnings(action="ignore", category=FallbackWarning)  # the trace has warned
-        with (
-            without_data(self.recorder, self) as self._stack,
-            torch.no_grad(),
-            _torch.without_autocast(),
-            quiet,
-            _PlainOps(self),
-        ):
-            yield
 
     def finish(self, outputs: list[Value]) -> Lowered:
         program = Program(tuple(self.inputs), tuple(self.body), tuple(outputs))
         return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, {})
 
     def given(self, item: Any, like: Like | None, recorded: Hashable = None) -> Any:
-        self.inputs.append(Value(like))
         if like is None:
-            self.keys[item] = self.inputs[-1]
-            return None
-        tensor = self.env[item] = blank(like)
-        self._name(tensor._held.shards if isinstance(tensor, ShardedTensor) else tensor, self.inputs[-1])
+            return self.add_key(item)
+        tensor = self.env[item] = self.add_input(like)
         if isinstance(tensor, ShardedTensor) and "name" in item.meta:
             self.recorder.scopes.names[tensor._held] = item.meta["name"]
         elif isinstance(tensor, ShardedTensor):
@@ -226,8 +162,8 @@ class _Lowering(watch.Observer):
         elif term := simplify.kept_term(node, zero):
             self.env[node] = self.env[term]
         else:
-            self.recorder.scopes.forced, self._to_draw = node.meta["scope"], iter(node.meta["keys"])
-            spare_generators((args, kwargs), self._stack)
+            self.recorder.scopes.forced, self.to_draw = node.meta["scope"], iter(node.meta["keys"])
+            spare_generators((args, kwargs), self.stack)
             sharded = leaves_of((args, kwargs), ShardedTensor)
             self.env[node] = self._execute(node, args, kwargs) if sharded else op(*args, **kwargs)
 
@@ -251,51 +187,6 @@ class _Lowering(watch.Observer):
         self._emitted.add(value.memory)
         self.body.append(Emit((value,), (), index))
 
-    def value_of(self, tensor: torch.Tensor) -> Value:
-        """A value with exactly this tensor's form."""
-        if not isinstance(tensor, ShardedTensor):
-            return self._values[id(tensor)][1]
-        held = current(tensor._held)
-        if self._value(held).like is not held.form:
-            held = move(held, plan_between(held.form.layout, held.form.layout), borrow=held.plain is None)
-        return self._value(held)
-
-    def moved(self, plan: Plan, source: Held, result: Held, into: bool, borrow: bool) -> None:
-        read = self._value(source)
-        if into:
-            self._add(Transfer, (read, self._value(result)), (), plan, False, writes=(1,))
-        else:
-            made = Value(result.form, read if borrow and not plan.communicates else None)
-            self._add(Transfer, (read,), (self._name(result.shards, made),), plan, borrow)
-
-    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
-        reads = [*map(self._value, operands), *(self._values[id(s)][1] for s in scalars if isinstance(s, Key))]
-        slots, base = itertools.count(len(operands)), None if task.offsets is None else reads[0]
-        makes = tuple(self._name(held.shards, Value(held.form, base)) for held in results)
-        others = tuple(Slot(next(slots)) if isinstance(s, Key) else s for s in scalars)
-        self._add(Compute, tuple(reads), makes, task, others, writes=task.writes)
-
-    def became_plain(self, held: Held, tensor: Any) -> None:
-        read = self._value(held)
-        self._add(Unwrap, (read,), (self._name(tensor, Value(like_of(tensor), read)),))
-
-    def drew(self, key: int, *how: Any) -> None:
-        traced = next(self._to_draw)
-        if traced not in self.keys:
-            self.keys[traced] = Value(None)
-            self._add(Draw, (), (self.keys[traced],), *how)
-        self._name(key, self.keys[traced])
-
-    def plain(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
-        tensors = leaves_of((args, kwargs), _torch.FakeTensor)
-        targets = list(map(id, written_leaves(op, args, kwargs)))
-        reads, slots = tuple(self._values[id(t)][1] for t in tensors), itertools.count()
-        new = {i: t for i, t in enumerate(leaves(result)) if isinstance(t, torch.Tensor) and id(t) not in targets}
-        makes = tuple(self._name(t, Value(like_of(t), reads[0] if is_view(op) else None)) for t in new.values())
-        call = LocalCall(op, *substitute((args, kwargs), _torch.FakeTensor, lambda _: Slot(next(slots))))
-        picks = None if new.get(0) is result and result is not None else tuple(new)
-        self._add(Plain, reads, makes, call, picks, writes=tuple(i for i, t in enumerate(tensors) if id(t) in targets))
-
     def _execute(self, node: fx.Node, args: tuple, kwargs: dict) -> Any:
         tensors = leaves_of((args, kwargs), torch.Tensor)
         call = describe(
@@ -312,16 +203,6 @@ class _Lowering(watch.Observer):
         result = watch.through(proceed, node.target, args, kwargs)
         self.steps[node] = call, self.recorder.graph.nodes[-1].strategy
         return result
-
-    def _value(self, held: Held) -> Value:
-        return self._values[id(held.shards if held.plain is None else held.plain)][1]
-
-    def _name(self, thing: Any, value: Value) -> Value:
-        self._values[id(thing)] = thing, value
-        return value
-
-    def _add(self, kind: Any, *fields: Any, writes: tuple[int, ...] = ()) -> None:
-        self.body.append(kind(*fields, writes=writes, node=self.recorder.latest))
 
 
 def _placed(op: Any, tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:

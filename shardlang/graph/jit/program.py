@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 
 from shardlang.core.units import format_bytes
-from shardlang.graph.jit.tracing import Like
-from shardlang.graph.recording import Node
+from shardlang.graph.jit.blanks import Like
+from shardlang.graph.nodes import Node
 from shardlang.plans.steps import Plan
 from shardlang.tensor.held import Form
 from shardlang.tensor.task import LocalCall, Task

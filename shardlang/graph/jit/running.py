@@ -11,12 +11,14 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.graph.jit import codegen
+from shardlang.graph.jit.blanks import like_of
 from shardlang.graph.jit.lookahead import plan_backward, plan_forward
-from shardlang.graph.jit.lowering import Lowered, Policy
+from shardlang.graph.jit.lowering import Lowered
 from shardlang.graph.jit.passes import overlap, reuse_memory
+from shardlang.graph.jit.policies import Policy
 from shardlang.graph.jit.program import Emit, Value
-from shardlang.graph.jit.tracing import Trace, like_of
-from shardlang.graph.recording import Node, relinked
+from shardlang.graph.jit.traces import Trace
+from shardlang.graph.nodes import Node, relinked
 from shardlang.tensor import grads, watch
 from shardlang.tensor.held import Form, Held, Mirror
 from shardlang.tensor.mirrors import current, wrote
@@ -112,10 +114,8 @@ class _Run(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         with torch.enable_grad():  # some kernels keep what their backward needs only then
             outputs, ctx.saved = planned.run_forward(inputs)
-        ctx.planned, ctx.leaves = (
-            planned,
-            {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_account", None)},
-        )
+        ctx.planned = planned
+        ctx.leaves = {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_account", None)}
         tensors = (*inputs, *outputs)
         ctx.save_for_backward(*[tensors[i] for i in planned.watched])  # so that autograd notices a write to one
         ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in planned.trace.tangents])

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
 
 from shardlang import _torch
-from shardlang.graph.jit.tracing import Trace, operands_of, other_arguments
-from shardlang.rules.lookup import functional_twin, is_view, out_names, written_leaves, written_names
+from shardlang.graph.jit.traces import Trace, base, operands_of, other_arguments, written
+from shardlang.rules.lookup import is_view, written_names
 from shardlang.tensor.held import Form
 
 aten = torch.ops.aten
@@ -42,24 +42,6 @@ def simplify(trace: Trace) -> None:
     for node in reversed(trace.graph.nodes):
         if (is_view(node.target) or node.target is operator.getitem) and not node.users and node not in kept:
             trace.graph.erase_node(node)
-
-
-def base(node: Any) -> fx.Node:
-    """The node that made the memory of this one's value."""
-    while is_view(op := (node.args[0] if node.target is operator.getitem else node).target) or (
-        functional_twin(op) and not out_names(op)
-    ):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def written(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    return {
-        base(target)
-        for node in nodes
-        for target in written_leaves(node.target, node.args, node.kwargs)
-        if target is not None
-    }
 
 
 def _is_plain_and_pure(node: fx.Node) -> bool:

@@ -1,119 +1,32 @@
-"""Tracing a function's forward and backward pass into one fx graph, on tensors without data.
-
-The graph is in terms of whole tensors, and keeps views and writes as they are. Each node's `meta` has
-`like` (a `Like`, if it is one tensor), `results` (the nodes of its tensors), `scope`, `backward` and `keys`
-(the random keys that it drew).
-"""
+"""Tracing a function's forward and backward pass into one fx graph, on tensors without data."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
-import attrs
 import torch
 from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError, user_line
-from shardlang.core.layout import Layout
 from shardlang.graph.jit import trees
+from shardlang.graph.jit.blanks import Like, blank, like_of, spare_generators, without_data
 from shardlang.graph.jit.captures import Captures
+from shardlang.graph.jit.traces import Trace
 from shardlang.graph.scopes import Scopes
-from shardlang.rules.call import Result, dense_stride, leaves, leaves_of, substitute
+from shardlang.rules.call import dense_stride, leaves, leaves_of, substitute
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, padding, watch
-from shardlang.tensor.held import Form, Held, form_of
+from shardlang.tensor.held import Form, form_of
 from shardlang.tensor.keys import fresh_key
-from shardlang.tensor.mirrors import current
-from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.sharded import ShardedTensor
 
-Like: TypeAlias = Form | Result  # all of a sharded or a plain tensor but its data
 _SEED = 0x5EED_0F_7ACE
-
-
-@attrs.define(eq=False)
-class Trace:
-    graph: fx.Graph
-    inputs: list[fx.Node]  # for the distinct tensors among: the arguments, the captures, and `fixed`
-    captures: Captures
-    fixed: list[torch.Tensor]  # tensors that the function reached by some other way
-    outputs: list[fx.Node]
-    skeleton: Hashable  # of what it returns, and then of the values that it assigns
-    places: list[int]  # for each tensor in the skeleton, its place among the inputs and then the outputs
-    assigned: list[tuple[Any, Any]]
-    tangents: dict[int, fx.Node]  # by output
-    grads: dict[int, fx.Node]  # by input
-    pinned: dict[int, Layout] = attrs.Factory(dict)  # the layouts that some outputs must be given
-
-    def nodes(self, backward: bool) -> list[fx.Node]:
-        return [n for n in self.graph.nodes if n.op == "call_function" and n.meta["backward"] == backward]
-
-
-def operands_of(node: fx.Node) -> list[fx.Node]:
-    """Its tensor operands, in order, with repeats."""
-    found: list[fx.Node] = []
-    fx.node.map_arg((node.args, node.kwargs), found.append)
-    return found
-
-
-def other_arguments(node: fx.Node) -> str:
-    """A text that is equal for two calls of an op if all but their tensors are."""
-    return repr(fx.node.map_arg((node.args, node.kwargs), lambda _: "tensor"))
-
-
-def like_of(tensor: torch.Tensor) -> Like:
-    if isinstance(tensor, ShardedTensor):
-        return current(tensor._held).form.on(DRY)
-    return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
-
-
-def blank(like: Like) -> torch.Tensor:
-    """A tensor without data. A plain one is fake, so this needs `without_data`."""
-    if isinstance(like, Form):
-        return wrap(Held(like, []))
-    return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
-
-
-@contextlib.contextmanager
-def without_data(*observers: watch.Observer) -> Iterator[contextlib.ExitStack]:
-    """A block that computes nothing, draws nothing, and is seen by these observers alone."""
-    grad = torch.is_grad_enabled()
-    with (
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad),
-        torch.random.fork_rng([]),
-        watch.watching(*observers, alone=True),
-        _torch.without_modes(),
-        _torch.FakeTensorMode(allow_non_fake_inputs=True),
-        contextlib.ExitStack() as stack,
-    ):
-        if _torch.saving_is_hooked():  # a checkpoint around the call must not see the trace
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
-        yield stack
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Planning makes millions of small objects that stay alive, and looking for cycles among them is slow."""
-    resume = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if resume:
-            gc.enable()
-
-
-def spare_generators(values: Any, stack: contextlib.ExitStack) -> None:
-    for value in leaves(values):
-        if isinstance(value, torch.Generator):
-            stack.callback(value.set_state, value.get_state())
 
 
 def trace(

@@ -141,9 +141,8 @@ _products = Primitive(
 def _prod(x: Any, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
     dims, mesh, cuts = reduced_dims(x.ndim, dim), x.mesh, x.sharding.cuts
     axes = tuple(sorted(axis for d in dims for axis in axes_of(cuts[d])))
-    x, dtype = (
-        (x.to(dtype), dtype) if dtype else (x, x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
-    )
+    x = x.to(dtype or x.dtype)
+    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
     terms = _products(x, dims, dtype, mesh.count(axes))
     # A rank that holds nothing leaves its place at 0, so only the others' places count.
     used = [i for i, p in enumerate(mesh.group(0, axes)) if all(x.sharding.local_shape(p)[d] for d in dims)]

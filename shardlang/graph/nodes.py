@@ -1,0 +1,118 @@
+"""The graph of a sharded program: its ops, and what each one sent."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Hashable
+
+import attrs
+
+import shardlang
+from shardlang.core.layout import Layout
+from shardlang.core.units import aligned, format_bytes
+from shardlang.plans.steps import Plan
+from shardlang.rules.call import Call
+from shardlang.rules.strategy import Strategy
+
+MAX_ROWS = 30
+
+
+@attrs.define(eq=False, repr=False)
+class Node:
+    """One op on sharded tensors. It holds layouts and plans, and never a tensor."""
+
+    id: int
+    op: str
+    module: str  # the path of the innermost module; for a backward op, that of its forward op
+    line: str  # the user's `file:line`
+    backward: bool
+    prev: list[Node] = attrs.Factory(list)
+    post: list[Node] = attrs.Factory(list)
+    params: tuple[str, ...] = ()  # the parameters that it read, directly or through views
+    inputs: tuple[Layout, ...] = ()  # of its sharded operands, as they came
+    strategy: Strategy = attrs.Factory(lambda: Strategy((), ()))
+    plans: list[Plan] = attrs.Factory(list)  # all that ran for it and communicated
+    explicit: bool = False  # whether the user asked for the move, with `shard`, `reshard` or `full`
+    fallback: bool = False
+    allocated: int = 0  # the bytes of its new results, on the fullest rank
+    compute_seconds: float = 0.0  # by the roofline, in a graph that was priced
+    # Enough to run it again without data. A parameter's value is its name, and any other is just an identity.
+    call: Call | None = None
+    plain: tuple[int, ...] = ()  # the operands that were plain tensors
+    reads: tuple[Hashable, ...] = ()
+    makes: tuple[Hashable, ...] = ()
+
+    def cause(self, plan: Plan) -> str:
+        """Why one of its plans ran."""
+        if self.fallback and plan.moves:
+            return "no rule: gathered"
+        if self.explicit:
+            return "asked for"
+        if self.op == "reduce_gradients":
+            return "gradient to its parameter's layout"
+        return "operand not in place" if plan.moves else "pending reduction finished"
+
+    def __repr__(self) -> str:
+        return f"Node({self.id}, {self.op}: {self.strategy.name})"
+
+
+@attrs.define(eq=False, repr=False)
+class Graph:
+    nodes: list[Node] = attrs.Factory(list)
+
+    @property
+    def received(self) -> tuple[int, ...]:
+        """The bytes that each rank received: by mesh position, or by rank if there are several meshes."""
+        meshes = {layout.mesh for node in self.nodes for layout in (*node.inputs, *node.strategy.results)}
+        order = (
+            next(iter(meshes)).ranks if len(meshes) == 1 else range(max((max(m.ranks) + 1 for m in meshes), default=0))
+        )
+        totals: Counter[int] = Counter()
+        for plan, count in Counter(plan for node in self.nodes for plan in node.plans).items():
+            for step in plan.steps:
+                totals.update(
+                    {rank: size * count for rank, size in zip(step.dst.mesh.ranks, step.received, strict=True)}
+                )
+        return tuple(totals[rank] for rank in order)
+
+    @property
+    def seconds(self) -> float:
+        """The cost model's time for all its plans, one after another."""
+        return sum((plan.seconds for node in self.nodes for plan in node.plans), 0.0)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a report (`.html`), the op graph (`.dot`) or the data (`.json`)."""
+        shardlang.display.save(self, path)
+
+    def __repr__(self) -> str:
+        counts: Counter[tuple[str, ...]] = Counter()
+        sizes: Counter[tuple[str, ...]] = Counter()
+        for node in self.nodes:
+            for plan in node.plans:
+                steps = ", ".join(str(step) for step in plan.steps if step.communicates)
+                row = (steps, node.op, node.cause(plan), os.path.basename(node.line))
+                counts[row] += 1
+                sizes[row] += max(plan.received)
+        rows = [("bytes a rank", "times", "what", "op", "why", "where")]
+        rows += [(format_bytes(size), str(counts[row]), *row) for row, size in sizes.most_common(MAX_ROWS)]  # type: ignore[misc]
+        lines = [aligned(rows)] if sizes else []
+        lines += [f"and {len(sizes) - MAX_ROWS} smaller kinds of move"] * (len(sizes) > MAX_ROWS)
+        most = format_bytes(max(self.received, default=0))
+        return "\n".join([f"{len(self.nodes)} ops, {counts.total()} moves, {most} into the busiest rank", *lines])
+
+
+def relinked(copies: dict[Node, Node]) -> list[Node]:
+    """The copies of some nodes, numbered, and linked as their originals are."""
+    for i, (node, copy) in enumerate(copies.items()):
+        copy.id, copy.prev, copy.post = i, [], []
+        for earlier in node.prev:
+            if earlier in copies:
+                link(copies[earlier], copy)
+    return list(copies.values())
+
+
+def link(earlier: Node, later: Node) -> None:
+    if earlier not in later.prev:
+        later.prev.append(earlier)
+        earlier.post.append(later)
