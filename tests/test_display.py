@@ -79,6 +79,7 @@ def test_plan_gives_its_bytes_beside_the_bound_and_who_sends_them(run):
         ("auto m --mesh 2 --memory lots", "like 80GB"),
         ("explain m --mesh 2 --specs /no/such/file", "cannot read"),
         ("explain /no/such/model --mesh 2", "cannot build"),
+        ("explain /no/such/model --mesh 2 --report r.pdf", "end its name with"),
         ("", "required"),
     ],
 )

@@ -163,6 +163,7 @@ def _fake_run(fn: Callable[..., Any], arguments: _ByText, default: torch.dtype) 
         return substitute(_torch.corrected(fn, fn(*args, **kwargs)), torch.Tensor, Result.of)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def dense_stride(shape: tuple[int, ...], like: tuple[int, ...] | None = None) -> tuple[int, ...]:
     """Strides that leave no gap, with the dimensions in the order of the strides `like`."""
     order = list(range(len(shape)))

@@ -79,19 +79,23 @@ class Distributed(Transport):
         return self._lowered(step, request, data)
 
     def _swap(self, step: Ticket, tag: int, swap: Swap) -> Wait:
-        messages: list[Any] = [(dist.irecv, as_bytes(t), peer) for peer, _, t in swap.receives if t.numel()]
-        messages += [(dist.isend, as_bytes(t), peer) for _, peer, t in swap.sends if t.numel()]
-        if not messages:
+        # Each rank starts with its next neighbour, so that all do not crowd one peer.
+        sends = sorted((m for m in swap.sends if m.data.numel()), key=lambda m: (m.receiver - self.rank) % self.size)
+        receives = sorted(
+            (m for m in swap.receives if m.data.numel()), key=lambda m: (self.rank - m.sender) % self.size
+        )
+        if not sends and not receives:
             return lambda: None
+        data = (sends or receives)[0].data
         with self._agreement.waiting(step):
-            if messages[0][1].is_cuda:  # NCCL must be given both directions at once
-                works = dist.batch_isend_irecv([dist.P2POp(how, t, peer, tag=tag) for how, t, peer in messages])
+            if data.is_cuda:  # NCCL must be given both directions at once
+                ops = [dist.P2POp(dist.isend, as_bytes(t), peer, tag=tag) for _, peer, t in sends]
+                ops += [dist.P2POp(dist.irecv, as_bytes(t), peer, tag=tag) for peer, _, t in receives]
+                works = dist.batch_isend_irecv(ops)
             else:
-                works = [
-                    (self.world.recv if how is dist.irecv else self.world.send)([t], peer, tag)
-                    for how, t, peer in messages
-                ]
-        return lambda: self._wait(step, works, messages[0][1])
+                works = [self.world.send([t], peer, tag) for _, peer, t in sends]
+                works += [self.world.recv([t], peer, tag) for peer, _, t in receives]
+        return lambda: self._wait(step, works, data)
 
     def _wait(self, step: Ticket, works: Sequence[Any], data: torch.Tensor) -> None:
         # On CUDA, a wait without a timeout only orders the streams; NCCL's watchdog keeps the time.

@@ -60,10 +60,6 @@ class Flight:
         self._answers = start_together(self._transport, self._step, requests)
 
 
-def run(transport: Transport, move: Move) -> Shards:
-    return Flight(transport, (move,)).wait()[0]
-
-
 def _run(transport: Transport, move: Move) -> Run:
     plan, shards, device, into, borrow = move
     if device.type == "meta":

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from typing import NamedTuple
 
 import torch
 
 from shardlang.plans.routes import Region, size_of
 
 
+class _Block(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 def views(shard: torch.Tensor, region: Region) -> list[torch.Tensor]:
     """The region's blocks. Both ends of a transfer list blocks of the same shapes in the same order."""
-    found = []
-    for block in itertools.product(*region):
-        offset, sizes, strides = shard.storage_offset(), [], []
-        for stride, (start, levels) in zip(shard.stride(), block, strict=True):
-            offset += start * stride
-            for count, step in levels:
-                sizes.append(count)
-                strides.append(step * stride)
-        found.append(shard.as_strided(sizes, strides, offset))
-    return found
+    start = shard.storage_offset()
+    return [shard.as_strided(sizes, strides, start + at) for sizes, strides, at in _blocks(region, shard.stride())]
 
 
 def direct(shard: torch.Tensor, region: Region) -> torch.Tensor | None:
@@ -54,3 +54,15 @@ def copy(target: torch.Tensor, put: Region, source: torch.Tensor, taken: Region)
 def _beside(blocks: list[torch.Tensor], flat: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
     ends = itertools.accumulate(block.numel() for block in blocks)
     return [(b, flat[end - b.numel() : end].view(b.shape)) for b, end in zip(blocks, ends, strict=True)]
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _blocks(region: Region, stride: tuple[int, ...]) -> list[_Block]:
+    found = []
+    for block in itertools.product(*region):
+        levels = [
+            (count, step * unit) for unit, stripe in zip(stride, block, strict=True) for count, step in stripe.levels
+        ]
+        offset = sum(stripe.start * unit for unit, stripe in zip(stride, block, strict=True))
+        found.append(_Block(tuple(count for count, _ in levels), tuple(step for _, step in levels), offset))
+    return found
