@@ -250,6 +250,24 @@ def test_a_fully_sharded_weight_is_gathered_again_in_backward():
     assert (forward, backward) == (2 * 32 * 4, 4 * 32 * 4)
 
 
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"scale_grad_by_freq": True}])
+@pytest.mark.parametrize(("table", "rows"), [("S1R", "S0R"), ("RS1", "RS0"), ("RR", "S01R"), ("(3*S10)R", "RR")])
+def test_a_tied_embedding_makes_no_table_of_zeros(table, rows, options):
+    def loss(weight, ids):
+        return (F.embedding(ids, weight, **options).tanh() @ weight.t()).square().mean()
+
+    weight, ids = torch.randn(201, 5, requires_grad=True), torch.tensor([[3, 200, 3], [0, 7, 200]] * 2).int()
+    run, sharded = sl.jit(loss), sl.shard(weight.detach(), table, MESH).requires_grad_()
+    run(sharded, sl.shard(ids, rows, MESH)).backward()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run(sharded, sl.shard(ids, rows, MESH)).backward()
+    (2 * loss(weight, ids)).backward()
+    same(sharded.grad, weight.grad)
+    made = [event.concrete_inputs[2] for event in profile.events() if event.name == "aten::embedding_dense_backward"]
+    counts_all_ids = "scale_grad_by_freq" in options and rows != "RR"  # so its term is not pending, as the head's is
+    assert made and (max(made) <= ids.numel() or counts_all_ids)
+
+
 def test_saved_values_are_freed_by_backward():
     x = sl.ones((4,), "S0", MESH)
     y = sl.jit(torch.mul)(sl.ones((4,), "S0", MESH, requires_grad=True), x)

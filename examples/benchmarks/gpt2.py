@@ -7,6 +7,8 @@ from timing import DEVICE, launch, race, report
 
 import shardlang as sl
 
+RACES = [((2, 2), "DTensor"), ((1, 2), "Megatron")]
+
 
 def pretrained():
     transformers.logging.disable_progress_bar()
@@ -53,12 +55,12 @@ def contenders(shape, peer, losses):
 
 
 def measure(shape, peer):
-    times = race(contenders(shape, peer, losses := {}), 9)
+    times = race(contenders(shape, peer, losses := {}), 15)
     torch.testing.assert_close([losses["eager"], losses["jit"]], [losses[peer]] * 2, rtol=1e-3, atol=0)
     return times
 
 
 def main():
-    for shape, peer in [((2, 2), "DTensor"), ((1, 2), "Megatron")]:
+    for shape, peer in RACES:
         print(f"  on {shape[0]}x{shape[1]} ranks")
         report(launch(measure, shape[0] * shape[1], shape, peer), peer)

@@ -1,6 +1,7 @@
-"""Where rank 0's time goes in the gpt2 benchmark's step, on 2x2 ranks."""
+"""Where rank 0's time goes in the gpt2 benchmark's steps, and how much new memory they touch."""
 
 import collections
+import resource
 import time
 
 import gpt2
@@ -8,29 +9,32 @@ import torch
 from timing import launch
 
 KINDS = {"mm": "matrix products", "adam": "AdamW"}
+STEPS = 4
 
 
-def measure():
-    rows = {}
-    for name, step in gpt2.contenders((2, 2), "DTensor", {}).items():
-        step(), step()
-        with torch.profiler.profile() as profile:
-            began = time.perf_counter()
-            step(), step()
-            total = time.perf_counter() - began
-        times = collections.Counter()
-        for event in profile.key_averages():
-            if event.key.startswith("aten::"):
-                times[next((kind for mark, kind in KINDS.items() if mark in event.key), "other kernels")] += (
-                    event.self_cpu_time_total / 1e6
-                )
-        rows[name] = {
-            **{kind: times[kind] / 2 for kind in sorted(times)},
-            "waiting and Python": (total - times.total()) / 2,
-        }
-    return rows
+def profiled(step):
+    step(), step()
+    with torch.profiler.profile() as profile:
+        began, faults = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(STEPS):
+            step()
+        total, faults = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
+    times = collections.Counter()
+    for event in profile.key_averages():
+        if event.key.startswith("aten::"):
+            kind = next((kind for mark, kind in KINDS.items() if mark in event.key), "other kernels")
+            times[kind] += event.self_cpu_time_total / 1e6
+    rows = [*sorted(times.items()), ("waiting and Python", total - times.total())]
+    fresh = faults * resource.getpagesize() / STEPS / 2**20
+    return ", ".join(f"{kind} {seconds / STEPS:.2f} s" for kind, seconds in rows) + f"; {fresh:.0f} MiB of new pages"
+
+
+def measure(shape, peer):
+    return {name: profiled(step) for name, step in gpt2.contenders(shape, peer, {}).items()}
 
 
 def main():
-    for name, times in (launch(measure, 4) or {}).items():
-        print(f"  {name:8} " + ", ".join(f"{kind} {seconds:.2f} s" for kind, seconds in times.items()))
+    for shape, peer in gpt2.RACES:
+        print(f"  on {shape[0]}x{shape[1]} ranks")
+        for name, text in (launch(measure, shape[0] * shape[1], shape, peer) or {}).items():
+            print(f"  {name:9} {text}")

@@ -5,9 +5,11 @@ import itertools
 import statistics
 
 import torch
+import torch.distributed as dist
 from timing import DEVICE, launch, race, report
 
 import shardlang as sl
+from shardlang.plans.routes import size_of
 
 SPECS = ["RR", "S0R", "S1R", "RS0", "RS1", "S0S1", "S1S0", "S01R", "RS01"]  # those that DTensor has too
 
@@ -20,13 +22,23 @@ def reshard(x, spec):
     return x.reshard(spec).local.view(-1)[0].item()
 
 
+def bare(plan):
+    """The plan's messages alone, between buffers that are ready: no packing, no new tensor and no dispatch."""
+    route, me = plan.steps[0].route, sl.rank()
+    sent = [(dist.isend, t.taken, t.receiver) for t in route.outgoing(me) if t.receiver != me]
+    taken = [(dist.irecv, t.put, t.sender) for t in route.incoming(me) if t.sender != me]
+    ops = [dist.P2POp(how, torch.ones(size_of(region), device=DEVICE), peer) for how, region, peer in sent + taken]
+    return lambda: [work.wait() for work in (dist.batch_isend_irecv(ops) if ops else ())]
+
+
 def measure():
     mesh, whole, rows = sl.Mesh((2, 2)), torch.ones(1024, 1024, device=DEVICE), []
     for src, dst in itertools.permutations(SPECS, 2):
-        if any(sl.plan_reshard(whole.shape, src, dst, mesh).received):
+        if any((plan := sl.plan_reshard(whole.shape, src, dst, mesh)).received):
             x, placements = sl.shard(whole, src, mesh), sl.to_dtensor(sl.shard(whole, dst, mesh)).placements
             theirs = functools.partial(redistribute, sl.to_dtensor(x), placements)
-            rows.append(race({"DTensor": theirs, "shardlang": functools.partial(reshard, x, dst)}, 5, repeats=4))
+            ours = functools.partial(reshard, x, dst)
+            rows.append(race({"DTensor": theirs, "shardlang": ours, "messages alone": bare(plan)}, 9, repeats=4))
     return len(rows), {name: statistics.geometric_mean(row[name] for row in rows) for name in rows[0]}
 
 

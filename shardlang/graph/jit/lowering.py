@@ -77,7 +77,12 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
 
     def with_tables(node: fx.Node, call: Call) -> Choice:
         choice = policy(node, call)
-        return Choice((), (tables[node],)) if node in tables and choice == Choice() else choice
+        if node not in tables or choice != Choice():
+            return choice
+        # Beside a term that is still to be reduced, such as a tied head's, it may as well be pending too.
+        terms = (lowering.env.get(term) for user in node.users for term in user.all_input_nodes)
+        layouts = (current(term._held).form.layout for term in terms if isinstance(term, ShardedTensor))
+        return Choice((), (next((x for x in layouts if x.reduced() == tables[node]), tables[node]),))
 
     lowering, made = _Lowering(with_tables, backward=True), forward.program.outputs
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 
-from shardlang import _torch
 from shardlang.graph.jit.lowering import Lowered
-from shardlang.graph.jit.program import Compute, Draw, Emit, Instruction, Plain, Program, Start, Transfer, Value, Wait
+from shardlang.graph.jit.program import Compute, Draw, Instruction, Plain, Program, Start, Transfer, Value, Wait
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Exchange
-from shardlang.tensor.task import LocalCall, Slot
 
 BUCKET_BYTES = 1 << 20  # moves are copied into one message while they add up to less than this
-_IN_PLACE = {f"aten.{name}.Tensor": getattr(torch.ops.aten, f"{name}_").Tensor for name in ("add", "sub", "mul", "div")}
-_IN_PLACE |= {f"aten.{name}.default": getattr(torch.ops.aten, f"{name}_").default for name in ("exp", "tanh", "neg")}
 
 
 def tidy(lowered: Lowered) -> Lowered:
@@ -67,39 +61,6 @@ def merge_moves(program: Program) -> Program:
 def _is_reshard(step: Transfer) -> bool:
     shifts = any(isinstance(part, Exchange) and (part.shift or part.mirrored) for part in step.plan.steps)
     return not (step.writes or shifts) and step.plan.src.mesh == step.plan.dst.mesh
-
-
-def reuse_memory(program: Program) -> Program:
-    """Let arithmetic overwrite an operand that the program made and no longer needs."""
-    last = {value.memory: place for place, step in enumerate(program.body) for value in step.reads}
-    kept, body = {value.memory for value in program.inputs + program.outputs}, []
-    kept |= {step.reads[0].memory for step in program.body if isinstance(step, Emit)}
-    kept |= {transfer.reads[0].memory for transfer in program.transfers() if transfer.borrow}  # its result may alias it
-    dense = {
-        v
-        for step in program.body
-        if isinstance(step, Compute) and not step.task.unchecked
-        for v in step.makes
-        if v.base is None
-    }
-    for place, step in enumerate(program.body):
-        if isinstance(step, Compute) and step.task.name in _IN_PLACE and step.reads[0] in dense:
-            first, *others = step.reads
-            free = last[first] == place and first not in kept and all(other.memory is not first for other in others)
-            if free and first.like is step.makes[0].like:
-                local = functools.partial(_in_place, step.task.local, _IN_PLACE[step.task.name])
-                step = attrs.evolve(step, task=attrs.evolve(step.task, local=local))
-        body.append(step)
-    return attrs.evolve(program, body=tuple(body))
-
-
-def _in_place(local: Callable[[int], LocalCall], op: Any, position: int) -> LocalCall:
-    call = local(position)
-    return (
-        call._replace(fn=op)
-        if isinstance(call.fn, _torch.OpOverload) and isinstance(call.args[0], Slot) and call.args[0].number == 0
-        else call
-    )
 
 
 @attrs.define

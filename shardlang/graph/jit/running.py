@@ -11,10 +11,11 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.graph.jit import codegen
+from shardlang.graph.jit.allocations import spare_memory
 from shardlang.graph.jit.blanks import like_of
 from shardlang.graph.jit.lookahead import plan_backward, plan_forward
 from shardlang.graph.jit.lowering import Lowered
-from shardlang.graph.jit.passes import overlap, reuse_memory
+from shardlang.graph.jit.passes import overlap
 from shardlang.graph.jit.policies import Policy
 from shardlang.graph.jit.program import Emit, Value
 from shardlang.graph.jit.traces import Trace
@@ -48,7 +49,7 @@ class _Stage:
 
     def __init__(self, lowered: Lowered, compiler: Any) -> None:
         self.nodes, self.program = recorded(lowered), overlap(lowered.program)
-        self.code = codegen.generate(self.program if compiler else reuse_memory(self.program), compiler)
+        self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
 
     def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:

@@ -127,6 +127,7 @@ class _PlainOps(_torch.TorchDispatchMode):
         if any(issubclass(kind, ShardedTensor) for kind in types):
             return NotImplemented
         result = op(*args, **kwargs or {})
-        if op.namespace != "prim":
+        asks = op.namespace == "prim" or isinstance(result, torch.dtype)  # about a tensor's type, and not its data
+        if not asks:
             self.transcript.plain(op, args, kwargs or {}, result)
         return result

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardlang import _torch
+from shardlang.core.stripes import Holding
 from shardlang.rules.placement import Site
 from shardlang.tensor import watch
 from shardlang.tensor.dispatch import execute
@@ -32,9 +33,30 @@ def _embedding_backward(site: Site, grad: Tensor, ids: Tensor, rows: int, paddin
         return aten.embedding_dense_backward(grad, ids, rows, padding, by_frequency)
     # Other ranks' ids go to one extra row, which is marked as padding and then dropped.
     held = site.holding("rows")
-    local, mine = to_local(held, ids)
-    local = torch.where(mine & (ids != padding), local, held.length)
+    local = _own_rows(held, ids, padding)
     return aten.embedding_dense_backward(grad, local, held.length + 1, held.length, by_frequency)[:-1]
+
+
+def _own_rows(held: Holding, ids: Tensor, padding: int) -> Tensor:
+    local, mine = to_local(held, ids)
+    return torch.where(mine & (ids != padding), local, held.length)
+
+
+def add_rows_(total: Tensor, grad: Tensor, ids: Tensor, held: Holding, padding: int, by_frequency: bool) -> Tensor:
+    """Add the table's gradient to `total`, a shard with the rows `held`.
+
+    A repeated id's terms are added up first, so each row gets one term, and replicas get the same bits.
+    """
+    local = _own_rows(held, ids, padding).flatten()
+    rows = local.sort().values
+    places = torch.searchsorted(rows, local)
+    sums = aten.embedding_dense_backward(grad.reshape(len(local), -1), places, len(local), -1, by_frequency)
+    sums.masked_fill_((rows == held.length).unsqueeze(1), 0)
+    return total.index_add_(0, rows.clamp(max=held.length - 1), sums)
+
+
+def add_rows(total: Tensor, *args: Any) -> Tensor:
+    return add_rows_(total.clone(), *args)
 
 
 @handler("embedding_dense_backward.default")
@@ -44,10 +66,7 @@ def _in_the_tables_layout(op: Any, grad: Tensor, ids: Any, rows: int, *options: 
     while node is not None and node.next_functions:
         node = node.next_functions[0][0]
         table, sharded = getattr(node, "variable", None), grad if isinstance(grad, ShardedTensor) else ids
-        if isinstance(table, ShardedTensor) and (table.shape, table.mesh) == (
-            (rows, grad.shape[-1]),
-            sharded.mesh,
-        ):
+        if isinstance(table, ShardedTensor) and table.shape == (rows, grad.shape[-1]) and table.mesh == sharded.mesh:
             want = table.sharding.reduced().with_dtype(grad.dtype)
             return execute(op, (grad, ids, rows, *options), {}, (want,), handle=False)
     return NotImplemented
