@@ -184,11 +184,18 @@ def test_pins_hold_and_a_saved_solution_runs(tmp_path):
         "{\n  '*.weight': 's0, r',\n  '*.bias': 'S1',\n}",
         "[Specs]\n*.weight\tS0R\n*.bias S1",
         "*.weight,S0R\r\n*.bias,S1\r\n",
+        "\ufeff*.weight;S0R\n*.bias;S1",
+        '# a note\n{\n  "*.weight": "S0R",\n  "*.bias": "S1"\n}',
     ],
 )
 def test_spec_files_as_people_write_them(text, tmp_path):
-    (tmp_path / "specs").write_text(text)
+    (tmp_path / "specs").write_text(text, "utf-8")
     assert sl.Solution.load(tmp_path / "specs", MESH).specs == {"*.weight": "S0R", "*.bias": "S1"}
+
+
+def test_a_comma_inside_a_spec_does_not_part_the_line(tmp_path):
+    (tmp_path / "specs").write_text("*.weight S{dp,tp}R")
+    assert sl.Solution.load(tmp_path / "specs", MESH).specs == {"*.weight": "S{dp,tp}R"}
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,13 @@ def test_show_gives_each_ranks_block(run):
     assert re.search(r"5:10\W+4\W+5\W+6\W+7", run("show", "--shape", "10,7", "--mesh", "2x4", "S0S1"))
 
 
+@pytest.mark.parametrize(("mesh", "spec"), [("2x4", "R(3*S1*64)"), ("8x8", "S0S1")])
+def test_a_wide_picture_fits_a_terminal(run, monkeypatch, mesh, spec):
+    monkeypatch.setenv("COLUMNS", "80")
+    picture = run("show", "--shape", "768,2304", "--mesh", mesh, spec).partition("rank")[0]
+    assert "2304 │" in re.sub(" +", " ", picture) and "…" not in picture
+
+
 @pytest.mark.parametrize(
     ("shape", "mesh"), [("10x7", "2,4"), ("(10, 7)", "2 X 4"), (" 10 7 ", "[2, 4]"), ("10×7", "2*4")]
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console, Group
@@ -22,19 +22,9 @@ from shardlang.tensor.sharded import ShardedTensor
 
 MAX_RANKS = 64  # that are listed
 MAX_CELLS = 12  # along a side of the picture
+MAX_WIDE = 5  # cells across, past which it is turned or its labels are broken, to fit a terminal
 MAX_SPANS = 64  # of a rank, along a dimension
-_COLOURS = [
-    "#8ecae6",
-    "#ffb703",
-    "#a7c957",
-    "#f4978e",
-    "#cdb4db",
-    "#80ed99",
-    "#ffd6a5",
-    "#bde0fe",
-    "#e9c46a",
-    "#ffafcc",
-]
+_COLOURS = "#8ecae6 #ffb703 #a7c957 #f4978e #cdb4db #80ed99 #ffd6a5 #bde0fe #e9c46a #ffafcc".split()  # noqa: SIM905
 
 
 def show(thing: ShardedTensor | Layout | Plan) -> None:
@@ -124,42 +114,44 @@ def _layout(layout: Layout) -> Group:
 
 def _grid(layout: Layout, ranks: list[dict[str, Any]]) -> Table | None:
     """Two dimensions, cut wherever any rank's part starts or ends; None if that would not fit."""
-    dims = sorted(sorted(range(layout.ndim), key=lambda d: not axes_of(layout.cuts[d]))[:2])
-    held = [[row["indices"][d] for d in dims] for row in ranks]
-    if (
-        not dims
-        or 0 in layout.shape
-        or sum(bool(axes_of(cut)) for cut in layout.cuts) > 2
-        or any(None in spans for spans in held)
-    ):
+    split = [d for d, cut in enumerate(layout.cuts) if axes_of(cut)]
+    dims = sorted(sorted(range(layout.ndim), key=lambda d: d not in split)[:2])
+    if not dims or 0 in layout.shape or len(split) > 2 or any(r["indices"][d] is None for r in ranks for d in dims):
         return None
-    held = [[[(0, 1)], *spans][-2:] for spans in held]
-    rows, columns = (
-        list(itertools.pairwise(sorted({end for spans in held for span in spans[i] for end in span}))) for i in (0, 1)
-    )
-    if max(len(rows), len(columns)) > MAX_CELLS:
+    sides = [_Side.of(d, [r["indices"][d] for r in ranks]) for d in dims]
+    down, across = [_Side("", [[(0, 1)]] * len(ranks), [(0, 1)]), *sides][-2:]
+    if max(len(down.pieces), len(across.pieces)) > MAX_CELLS:
         return None
-    corner = " \\ ".join(f"dim {d}" for d in dims)
-    table = Table(corner, *(_listed([span]) for span in columns), box=box.SQUARE, show_lines=True)
-    for row in rows:
-        cells = [
-            [
-                r["rank"]
-                for r, spans in zip(ranks, held, strict=True)
-                if all(any(a <= at < b for a, b in side) for (at, _), side in zip((row, column), spans, strict=True))
-            ]
-            for column in columns
-        ]
-        table.add_row(
-            _listed([row]) if len(dims) > 1 else "",
-            *(
-                _badge(
-                    cell, " + " if layout.pending and layout.reduction == "sum" and not layout.replica_axes else ", "
-                )
-                for cell in cells
-            ),
-        )
+    if len(across.pieces) > max(len(down.pieces), MAX_WIDE):
+        down, across = across, down
+    labels = [label.replace(":", ":\n") if len(across.pieces) > MAX_WIDE else label for label in across.labels]
+    corner = " \\ ".join(side.name for side in (down, across) if side.name)
+    table = Table(corner, *labels, box=box.SQUARE, show_lines=True)
+    adds = layout.pending and layout.reduction == "sum" and not layout.replica_axes
+    for row, label in zip(down.pieces, down.labels, strict=True):
+        holders = (sorted(down.holders(row) & across.holders(column)) for column in across.pieces)
+        table.add_row(label, *(_badge([ranks[p]["rank"] for p in cell], " + " if adds else ", ") for cell in holders))
     return table
+
+
+class _Side(NamedTuple):
+    """One dimension of a grid."""
+
+    name: str
+    spans: list[list[tuple[int, int]]]  # by mesh position
+    pieces: list[tuple[int, int]]
+
+    @staticmethod
+    def of(dim: int, spans: list[list[tuple[int, int]]]) -> _Side:
+        ends = sorted({end for own in spans for span in own for end in span})
+        return _Side(f"dim {dim}", spans, list(itertools.pairwise(ends)))
+
+    @property
+    def labels(self) -> list[str]:
+        return [_listed([piece]) if self.name else "" for piece in self.pieces]
+
+    def holders(self, piece: tuple[int, int]) -> set[int]:
+        return {position for position, own in enumerate(self.spans) if any(a <= piece[0] < b for a, b in own)}
 
 
 def _plan(plan: Plan) -> Group:

@@ -32,7 +32,7 @@ MAX_BYTES = 8 << 20
 _SECTIONS = ("specs", "inputs", "outputs", "nodes", "estimate")
 _HEADER = ("mesh", "ranks", "links")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
-_LINE = re.compile(rf"({_QUOTED}|'[^']*'|[^=:,\t]+)\s*[=:,\t](.*)|(\S+)\s+(.*)")
+_LINE = re.compile(rf"({_QUOTED}|'[^']*'|[^=:,;\t{{]+)\s*[=:,;\t](.*)|(\S+)\s+(.*)")
 
 
 def write(mesh: Mesh, sections: Mapping[str, Any], estimate: Estimate | None, gap: float | None) -> str:
@@ -154,7 +154,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
             r"""(?<=["'])[ \t]*,[ \t]*(?=["'][^\s,:])""", "\n", text.strip().removeprefix("{").removesuffix("}")
         )
     lines = (re.sub(rf"({_QUOTED})|(?:^|\s)#.*", r"\1", line).strip().rstrip(",;") for line in text.splitlines())
-    return [(number, line) for number, line in enumerate(lines, 1) if line]
+    return [(number, line) for number, line in enumerate(lines, 1) if line not in ("", "{", "}")]
 
 
 def _unquoted(text: str) -> str:
