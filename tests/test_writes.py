@@ -104,3 +104,18 @@ def test_a_copy_has_its_own_memory(twin_of):
     x.zero_()
     assert twin.spec == x.spec
     exact(twin, numbered((5, 4)))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, sl.jit])
+def test_restriding_dimensions_of_size_1_moves_nothing_and_is_a_view(wrap):
+    def pooled(x):
+        means = torch.nn.functional.adaptive_avg_pool2d(x, 1)
+        means.as_strided(means.shape, (6, 1, 1, 1)).mul_(2)
+        return means
+
+    plain = torch.randn(5, 6, 4, 4).to(memory_format=torch.channels_last)
+    x = sl.shard(plain, "S0S1RR", sl.Mesh((2, 2)))
+    with sl.strict():
+        found = wrap(pooled)(x)
+    torch.testing.assert_close(found.full(), pooled(plain))
+    assert found.stride() == pooled(plain).stride()

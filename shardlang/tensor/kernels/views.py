@@ -13,7 +13,7 @@ from shardlang.rules.lookup import functional_twin
 from shardlang.rules.placement import Site
 from shardlang.tensor.dispatch import execute
 from shardlang.tensor.execution import report_fallback
-from shardlang.tensor.held import Held
+from shardlang.tensor.held import Held, form_of
 from shardlang.tensor.mirrors import current, mirror, tie
 from shardlang.tensor.registry import handler, kernel
 from shardlang.tensor.sharded import ShardedTensor, rebind, wrap
@@ -77,8 +77,9 @@ def _as_strided(op: Any, x: ShardedTensor, size: Any, stride: Any, storage_offse
     """Strides address one device's storage, so they are applied to a whole copy."""
     offset = 0 if storage_offset is None else storage_offset - int(x.storage_offset())
     dense = same_strides(x.shape, x.stride(), dense_stride(x.shape, x.stride()))
-    if dense and not offset and (tuple(size), tuple(stride)) == (x.shape, x.stride()):
-        return aten.alias(x)
+    if not offset and tuple(size) == x.shape and same_strides(size, stride, x.stride()):
+        held = current(x._held)  # pooling to 1 x 1 does this, to mark its result as channels-last
+        return wrap(held.alias(form_of(held.form.layout, tuple(stride), x.device, held.form.transport)))
     reach = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
     if 0 not in size and not (dense and offset >= 0 and reach < x.numel()):
         raise ShardingError(
