@@ -268,6 +268,13 @@ def test_a_tied_embedding_makes_no_table_of_zeros(table, rows, options):
     assert made and (max(made) <= ids.numel() or counts_all_ids)
 
 
+def test_an_input_of_only_an_unused_result_gets_no_gradient():
+    a, b, c = (sl.randn((6, 6), "S0R", MESH, requires_grad=True) for _ in range(3))
+    sl.jit(lambda a, b, c: (written_through_a_view(a, b), b * c))(a, b, c)[1].sum().backward()
+    assert a.grad is None
+    same((b.grad, c.grad), (c, b))
+
+
 def test_saved_values_are_freed_by_backward():
     x = sl.ones((4,), "S0", MESH)
     y = sl.jit(torch.mul)(sl.ones((4,), "S0", MESH, requires_grad=True), x)

@@ -86,7 +86,9 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
 
     lowering, made = _Lowering(with_tables, backward=True), forward.program.outputs
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
-    wanted = {i: node for i, node in trace.grads.items() if node not in zero}
+    wanted = {
+        i: node for i, node in trace.grads.items() if node not in zero and not trace.feeds[i].isdisjoint(tangents)
+    }
     inputs_of: dict[fx.Node, list[int]] = {}
     for i, node in wanted.items():
         inputs_of.setdefault(node, []).append(i)

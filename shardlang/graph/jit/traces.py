@@ -32,6 +32,7 @@ class Trace:
     assigned: list[tuple[Any, Any]]
     tangents: dict[int, fx.Node]  # by output
     grads: dict[int, fx.Node]  # by input
+    feeds: dict[int, set[int]]  # by input, the outputs whose gradients can reach it
     pinned: dict[int, Layout] = attrs.Factory(dict)  # the layouts that some outputs must be given
 
     def nodes(self, backward: bool) -> list[fx.Node]:

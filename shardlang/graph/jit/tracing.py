@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import heapq
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -190,12 +192,12 @@ class _Tracer(watch.Observer):
         places |= {id(tensor): len(rows) + i for i, tensor in enumerate(outputs)}
         nodes = [self.nodes[id(tensor)][1] for tensor in outputs]
         leaves = [twin for _, twin, _ in self.twins.values()] + [real for real, _, _ in self.fixed.values()]
-        tangents, grads = self._backward(outputs, leaves)
+        feeds, (tangents, grads) = _feeds(outputs, leaves), self._backward(outputs, leaves)
         if len(rows) != len(self.twins) + len(self.fixed):
             raise untraceable("its backward pass reads a tensor that its forward pass does not", "Pass it in.")
         fixed, order = [real for real, _, _ in self.fixed.values()], [places[id(tensor)] for tensor in returned]
         inputs, targets = [node for _, _, node in rows], [(home, key) for home, key, _ in assigned]
-        return Trace(self.graph, inputs, self.captures, fixed, nodes, skeleton, order, targets, tangents, grads)
+        return Trace(self.graph, inputs, self.captures, fixed, nodes, skeleton, order, targets, tangents, grads, feeds)
 
     def _backward(self, outputs: list[Any], inputs: list[Any]) -> tuple[dict[int, fx.Node], dict[int, fx.Node]]:
         live, wanted = ({i: t for i, t in enumerate(tensors) if t.requires_grad} for tensors in (outputs, inputs))
@@ -213,6 +215,26 @@ class _Tracer(watch.Observer):
                 raise
             raise untraceable("it has a reentrant checkpoint", "Pass use_reentrant=False.", error) from error
         return nodes, {i: self.nodes[id(g)][1] for i, g in zip(wanted, found, strict=True) if g is not None}
+
+
+def _feeds(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> dict[int, set[int]]:
+    """By input, the outputs that autograd's graph links to it. Late nodes go first, so most are visited once."""
+    reached: dict[Any, set[int]] = collections.defaultdict(set)
+    waiting: list[tuple[int, int, Any]] = []
+
+    def reach(node: Any, places: set[int]) -> None:
+        if node is not None and not places <= reached[node]:
+            reached[node] |= places
+            heapq.heappush(waiting, (-_torch.node_number(node), id(node), node))
+
+    for i, output in enumerate(outputs):
+        reach(output.grad_fn, {i})
+    while waiting:
+        node = heapq.heappop(waiting)[2]
+        for earlier, _ in node.next_functions:
+            reach(earlier, reached[node])
+    by_leaf = {id(node.variable): places for node, places in reached.items() if hasattr(node, "variable")}
+    return {i: by_leaf.get(id(tensor), set()) for i, tensor in enumerate(inputs)}
 
 
 def _is_hooked(leaf: torch.Tensor) -> bool:
