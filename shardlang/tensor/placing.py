@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
-from shardlang.core.spec import Spec
+from shardlang.core.spec import Spec, resolve
 from shardlang.plans.planner import plan
-from shardlang.runtime.transport import DRY
+from shardlang.runtime.transport import DRY, Transport
 from shardlang.tensor import checks, padding, watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.held import Form, Held, dense_form, form_of
@@ -39,8 +40,8 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
         raise TypeError(f"shard takes a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ShardingError("only dense tensors can be sharded: call to_dense() or dequantize() first")
-    layout = Layout(tensor.shape, spec, mesh, tensor.dtype)
     transport, device = checks.transport(mesh), tensor.device
+    asked = (tensor.shape, tensor.stride(), tensor.dtype, resolve(spec, mesh), mesh)
     if source is not None and (isinstance(tensor, ShardedTensor) or source not in mesh.positions):
         raise ShardingError(f"source={source} must be a rank of {mesh!r} that has the whole, plain tensor")
     if isinstance(tensor, ShardedTensor):
@@ -48,10 +49,23 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
         if own is not transport and own is not DRY:
             raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
         if tensor.mesh == mesh or own is DRY:
-            return dense_form(layout, device, own, tensor.stride())
+            return _form(*asked, device, own)
     if device.type != "meta" or source is not None:
         device = transport.device(mesh) or device
-    return dense_form(layout, resolved(device), transport, tensor.stride())
+    return _form(*asked, resolved(device), transport)
+
+
+@functools.lru_cache(maxsize=4096)
+def _form(
+    shape: tuple[int, ...],
+    like: tuple[int, ...],
+    dtype: torch.dtype,
+    spec: Spec,
+    mesh: Mesh,
+    device: torch.device,
+    transport: Transport,
+) -> Form:
+    return dense_form(Layout(shape, spec, mesh, dtype), device, transport, like)
 
 
 def resolved(device: torch.device) -> torch.device:
