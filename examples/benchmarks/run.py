@@ -17,6 +17,7 @@ if __name__ == "__main__":
         parser.error(f"there is no benchmark {unknown.pop()}: choose from {', '.join(NAMES)}")
     os.environ |= {"OMP_NUM_THREADS": "1", "BENCHMARK_ROUNDS": str(options.rounds), "TRANSFORMERS_VERBOSITY": "error"}
     os.environ |= {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::UserWarning"}  # the peers' advice
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler's line at each start and stop
     if options.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
