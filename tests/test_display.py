@@ -10,6 +10,7 @@ import sys
 import models
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from torch import nn
 
@@ -145,6 +146,25 @@ def test_the_report_puts_first_a_change_that_really_helps(tmp_path):
         == max(graph.received)
     )
     assert len(data["nodes"]) == len(graph.nodes)
+
+
+@pytest.mark.parametrize("fully_sharded", [False, True])
+def test_advice_on_a_solution_beats_the_solution(fully_sharded, tmp_path):
+    config = transformers.GPT2Config(n_embd=256, n_head=4, n_layer=2, vocab_size=4096)
+    with torch.device("meta"):
+        model, ids = transformers.GPT2LMHeadModel(config), torch.zeros(8, 256, dtype=torch.long)
+    batch = {"input_ids": ids, "labels": ids.clone()}
+
+    def price(specs):
+        return sl.price(model, (), sl.Mesh((2, 2)), specs, kwargs=batch, inputs=dict.fromkeys(batch, "S0R"))
+
+    specs = {"*": "S01..."} if fully_sharded else sl.recipes.specs_for(config, 1) | {"*mlp.c_fc.weight": "S1R"}
+    (solution := price(specs)).save(tmp_path / "report.json")
+    changes = [row["change"] for row in json.loads((tmp_path / "report.json").read_text())["findings"]]
+    assert changes or fully_sharded
+    for change in changes:
+        changed = price({change["tensor"]: change["to"], **specs})
+        assert max(changed.received) <= change["bytes_after"] < change["bytes_before"] == max(solution.received)
 
 
 @pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")

@@ -45,6 +45,7 @@ class Adviser:
                     name = value if isinstance(value, str) else f"the {layout.shape} tensor first used at {node.line}"
                     self.roots.setdefault(value, (name, layout))
         self.gradients = self._gradients()
+        self._recorded = _total(route for node in graph.nodes for route in node.plans)
         self._allowance, self._before = MAX_OPS, -1
 
     def change_for(self, node: Node) -> Change | None:
@@ -62,8 +63,8 @@ class Adviser:
                     sent = _total(self._replay(near, {root: new}))
                     options += [(new.nbytes > old.nbytes, sent, root, new)] * (sent < baseline)
         for _, _, root, new in sorted(options, key=lambda option: option[:2])[:3]:
-            if self._before < 0:
-                self._before = self._whole({})
+            if self._before < 0:  # a replay is eager, so a graph that was planned as a whole may already beat it
+                self._before = min(self._whole({}), self._recorded)
             name, old = self.roots[root]
             family = {
                 value: new
