@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ class Adviser:
                     self.roots.setdefault(value, (name, layout))
         self.gradients = self._gradients()
         self._recorded = _total(route for node in graph.nodes for route in node.plans)
-        self._allowance, self._before = MAX_OPS, -1
+        self._allowance = MAX_OPS
 
     def change_for(self, node: Node) -> Change | None:
         """A new spec for a parameter or an input, under which this op moves less and the whole graph sends less."""
@@ -63,17 +64,23 @@ class Adviser:
                     sent = _total(self._replay(near, {root: new}))
                     options += [(new.nbytes > old.nbytes, sent, root, new)] * (sent < baseline)
         for _, _, root, new in sorted(options, key=lambda option: option[:2])[:3]:
-            if self._before < 0:  # a replay is eager, so a graph that was planned as a whole may already beat it
-                self._before = min(self._whole({}), self._recorded)
+            if self._allowance < 2 * len(self.nodes):
+                break
             name, old = self.roots[root]
             family = {
                 value: new
                 for value, (other, layout) in self.roots.items()
                 if value == root or (isinstance(value, str) and (starred(other), layout) == (starred(name), old))
             }
-            if (after := self._whole(family)) < self._before:
-                return Change(starred(name) if len(family) > 1 else name, old, new, self._before, after)
+            # A replay is eager, so a graph that was planned as a whole may send less than its own replay.
+            if (after := self._whole(family)) < self._recorded and after < self._unchanged:
+                before = min(self._recorded, self._unchanged)
+                return Change(starred(name) if len(family) > 1 else name, old, new, before, after)
         return None
+
+    @functools.cached_property
+    def _unchanged(self) -> int:
+        return self._whole({})
 
     def _ancestors(self, node: Node) -> tuple[list[Node], list[Hashable]]:
         near, roots = [node], []
