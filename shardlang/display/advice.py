@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardlang.core.cuts import whole
@@ -14,7 +14,7 @@ from shardlang.graph.auto.slots import Slot, splits
 from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.trial import Outcome, on_blanks
 from shardlang.plans.planner import plan
-from shardlang.plans.steps import Plan
+from shardlang.plans.steps import Plan, busiest_bytes
 from shardlang.rules.call import leaves_of
 from shardlang.tensor import dispatch
 from shardlang.tensor.actions import to_layout
@@ -46,25 +46,25 @@ class Adviser:
                     name = value if isinstance(value, str) else f"the {layout.shape} tensor first used at {node.line}"
                     self.roots.setdefault(value, (name, layout))
         self.gradients = self._gradients()
-        self._recorded = _total(route for node in graph.nodes for route in node.plans)
+        self._recorded = busiest_bytes(route for node in graph.nodes for route in node.plans)
         self._allowance = MAX_OPS
 
     def change_for(self, node: Node) -> Change | None:
         """A new spec for a parameter or an input, under which this op moves less and the whole graph sends less."""
-        if self._allowance < 2 * len(self.nodes):
+        if self._exhausted:
             return None
         near, roots = self._ancestors(node)
-        baseline, options = _total(self._replay(near, {})), []
+        baseline, options = busiest_bytes(self._replay(near, {})), []
         for root in roots[:MAX_ROOTS]:
             old = self.roots[root][1]
             for new in _layouts_like(old):
                 if (
                     new.nbytes <= old.nbytes * 1.5 or node.fallback or not isinstance(root, str)
                 ):  # a weight must still fit
-                    sent = _total(self._replay(near, {root: new}))
+                    sent = busiest_bytes(self._replay(near, {root: new}))
                     options += [(new.nbytes > old.nbytes, sent, root, new)] * (sent < baseline)
         for _, _, root, new in sorted(options, key=lambda option: option[:2])[:3]:
-            if self._allowance < 2 * len(self.nodes):
+            if self._exhausted:
                 break
             name, old = self.roots[root]
             family = {
@@ -77,6 +77,11 @@ class Adviser:
                 before = min(self._recorded, self._unchanged)
                 return Change(starred(name) if len(family) > 1 else name, old, new, before, after)
         return None
+
+    @property
+    def _exhausted(self) -> bool:
+        """Whether too little is left to replay the whole graph with a change and without it."""
+        return self._allowance < 2 * len(self.nodes)
 
     @functools.cached_property
     def _unchanged(self) -> int:
@@ -116,7 +121,7 @@ class Adviser:
         for value, root in self.gradients.items():
             have, home = current(env[value]._held).form.layout, changes.get(root, self.roots[root][1])
             plans.append(plan(have, home.reduced().with_dtype(have.dtype)))
-        return _total(plans)
+        return busiest_bytes(plans)
 
     def _replay(self, nodes: Sequence[Node], changes: Mapping[Hashable, Layout], env: dict | None = None) -> list[Plan]:
         env, outcome = {} if env is None else env, Outcome(False)
@@ -151,7 +156,3 @@ def _layouts_like(layout: Layout) -> list[Layout]:
     ways = splits([(dim, Slot(1, size, 1)) for dim, size in enumerate(layout.shape)], layout.mesh.shape)
     found = (layout.reduced().with_cuts(way.get(d, whole(n)) for d, n in enumerate(layout.shape)) for way in ways)
     return [new for new in found if new != layout][:32]
-
-
-def _total(plans: Iterable[Plan]) -> int:
-    return sum(max(route.received) for route in plans)

@@ -12,6 +12,7 @@ from shardlang.display.advice import Adviser
 from shardlang.graph.auto.naming import starred
 from shardlang.graph.auto.solution import Solution
 from shardlang.graph.nodes import Graph, Node
+from shardlang.plans.steps import busiest_bytes
 
 VERSION = 1
 MAX_FINDINGS = 12
@@ -56,7 +57,7 @@ def nodes_of(graph: Graph) -> list[dict[str, Any]]:
 
 
 def _sent(node: Node) -> int:
-    return sum(max(route.received) for route in node.plans)
+    return busiest_bytes(node.plans)
 
 
 def _module(node: Node) -> str:

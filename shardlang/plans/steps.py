@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import ClassVar
 
 import attrs
@@ -170,6 +171,11 @@ class Plan:
             lines.append(f"  {step}{cost}")
         total = f"  {format_bytes(sum(self.received))} received in all, about {format_seconds(self.seconds)}"
         return "\n".join([*lines, total if self.communicates else "  nothing is sent"])
+
+
+def busiest_bytes(plans: Iterable[Plan]) -> int:
+    """The bytes that each plan's busiest rank receives, added up."""
+    return sum(max(plan.received) for plan in plans)
 
 
 def _shown(layout: Layout) -> str:

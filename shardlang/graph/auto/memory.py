@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from shardlang.graph.jit.program import Emit, Program, Start, Value
+from shardlang.plans.steps import busiest_bytes
 from shardlang.tensor.grads import BUCKET_BYTES, MAX_FLIGHTS
 
 
@@ -31,7 +32,7 @@ def activation_bytes(programs: list[Program], results: int) -> int:
             if isinstance(step, Start):  # a bucket or a reduction also has buffers, on both ends, while in flight
                 early = [*step.makes, *(t.makes[0] for t in step.transfers)]
                 copies = 2 if len(step.transfers) > 1 else bool(step.transfers[0].plan.src.pending)
-                staging[step.makes[0]] = copies * sum(max(t.plan.received) for t in step.transfers)
+                staging[step.makes[0]] = copies * busiest_bytes(t.plan for t in step.transfers)
             for value in early or [value for value in step.makes if value not in users or value.base is not None]:
                 count(value, 1)
             for value in dead:

@@ -12,7 +12,7 @@ import attrs
 from shardlang.core.units import format_bytes
 from shardlang.graph.jit.blanks import Like
 from shardlang.graph.nodes import Node
-from shardlang.plans.steps import Plan
+from shardlang.plans.steps import Plan, busiest_bytes
 from shardlang.tensor.held import Form
 from shardlang.tensor.task import LocalCall, Task
 
@@ -92,7 +92,7 @@ class Start(Instruction):
 
     def label(self) -> str:
         counts = collections.Counter(transfer.label() for transfer in self.transfers)
-        size = format_bytes(sum(max(transfer.plan.received) for transfer in self.transfers))
+        size = format_bytes(busiest_bytes(transfer.plan for transfer in self.transfers))
         return f"start {' '.join(f'{n} x ' * (n > 1) + label for label, n in counts.items())} of {size} "
 
 
