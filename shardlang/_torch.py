@@ -105,11 +105,24 @@ def faking() -> Iterator[None]:
             FakeTensorMode.cache_clear()
 
 
-def corrected(op: Any, returned: Any) -> Any:
-    """What a fake run of `op` should have returned: torch 2.11 makes attention's statistics float32 for float64."""
-    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default and returned[0].dtype == torch.float64:
-        return returned[0], returned[1].double()
+def corrected(op: Any, args: tuple, returned: Any) -> Any:
+    """What a fake run of `op` should have returned, where the real kernel differs."""
+    aten = torch.ops.aten
+    if op is aten._scaled_dot_product_flash_attention_for_cpu.default and returned[0].dtype == torch.float64:
+        return returned[0], returned[1].double()  # torch 2.11 makes the statistics float32
+    if op is aten._scaled_dot_product_cudnn_attention.default and not args[4]:
+        return returned[0], None, *returned[2:]  # without `compute_log_sumexp`, it makes none
     return returned
+
+
+@contextlib.contextmanager
+def deterministic(warn_only: bool) -> Iterator[None]:
+    """As `torch.use_deterministic_algorithms`, which is slow, because it also configures the compiler."""
+    torch._C._set_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
 
 
 @contextlib.contextmanager
@@ -138,6 +151,16 @@ def with_autograd() -> Iterator[None]:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def abort_process_groups() -> None:
+    """End every group's collectives without waiting for the peers."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """A number that tensors have in common if they are views of one storage. Not every device has pointers."""
+    return tensor.untyped_storage()._cdata
 
 
 def thread_cell(name: str) -> list[Any]:

@@ -1,12 +1,17 @@
-"""Shared set-up. `SHARDLANG_TESTS=long` runs the property tests at length, with fresh seeds."""
+"""Shared set-up. `SHARDLANG_TESTS=long` runs the property tests at length, with fresh seeds.
+
+With `SHARDLANG_TEST_DEVICE` set, only the tests of `ON_DEVICE` run, on that device: see `placement`.
+"""
 
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from placement import DEVICE, default_device
 
 LONG = os.environ.get("SHARDLANG_TESTS") == "long"
+ON_DEVICE = ["models", "autograd", "jit", "random", "custom_ops", "checkpoints", "operators"]
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks that tests launch
 torch.set_num_threads(1)
@@ -23,6 +28,17 @@ settings.register_profile(
 settings.load_profile("shardlang")
 
 
+def pytest_ignore_collect(collection_path):
+    """The files in `device/` need a device, and most of the others have no use for one."""
+    if collection_path.name.startswith("test_") and collection_path.suffix == ".py":
+        if collection_path.parent.name == "device":
+            return DEVICE == "cpu" or None
+        return (DEVICE != "cpu" and collection_path.stem.removeprefix("test_") not in ON_DEVICE) or None
+
+
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_placed(request):
+    """The tests in `device/` place their tensors themselves."""
     torch.manual_seed(0)
+    with default_device("cpu" if request.path.parent.name == "device" else DEVICE):
+        yield

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from placement import DEVICE, default_device
 from torch.utils._pytree import tree_map_only
 
 import shardlang as sl
@@ -16,7 +17,12 @@ counts_socket_bytes = pytest.mark.skipif(not os.path.exists("/proc/self/io"), re
 
 
 def whole(tree):
-    return tree_map_only(sl.ShardedTensor, lambda x: x.detach().full(), tree)
+    return tree_map_only(sl.ShardedTensor, _whole, tree)
+
+
+def _whole(x):
+    assert {shard.device for shard in x.detach().shards} <= {x.device}, f"a tensor on {x.device} has shards elsewhere"
+    return x.detach().full()
 
 
 def same(found, expected, **tolerance):
@@ -42,10 +48,13 @@ def written():
 
 
 class Ranks:
-    """A decorator. All the tests that it marks run in one launch, each on every rank."""
+    """A decorator. All the tests that it marks run in one launch, each on every rank.
 
-    def __init__(self, count, **environment):
-        self.count, self.environment, self.cases = count, environment, {}
+    `device` is the tests' default device.
+    """
+
+    def __init__(self, count, device=DEVICE, **environment):
+        self.count, self.device, self.environment, self.cases = count, device, environment, {}
 
     def __call__(self, case):
         self.cases[case.__name__] = case
@@ -61,15 +70,16 @@ class Ranks:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in {"SHARDLANG_TIMEOUT": "60", **self.environment}.items():
                 patch.setenv(name, value)
-            return sl.launch(_run_cases, self.count, self.cases, timeout=500)
+            return sl.launch(_run_cases, self.count, self.cases, self.device, timeout=500)
 
 
-def _run_cases(cases):
+def _run_cases(cases, device):
     failures = dict.fromkeys(cases)
     for name, case in cases.items():
         torch.manual_seed(0)
         try:
-            case()
+            with default_device(device):
+                case()
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     return failures

@@ -6,6 +6,7 @@ loss = model(**models.batch("gpt2")).loss
 
 import torch
 import transformers
+from placement import default_device
 
 VOCABULARY, CLASSES = 37, 5
 
@@ -52,17 +53,23 @@ def config(name, dropout=0.0, **changes):
 
 def build(name, dropout=0.0, **changes):
     """The model in training mode, with the same weights at every call. `changes` go to its configuration."""
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), default_device("cpu"):
         torch.manual_seed(0)
         model = getattr(transformers, f"AutoModelFor{MODELS[name][1]}").from_config(config(name, dropout, **changes))
         with torch.no_grad():  # biases start at 0 and gains at 1, which would hide a fault in either
             for parameter in model.parameters():
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return model.train()
+    return model.train().to(torch.get_default_device())
 
 
 def batch(name, rows=5, length=7, padded=True, seed=0):
     """Keyword arguments that make the model return a loss. With `padded`, the rows have unequal lengths."""
+    with default_device("cpu"):
+        made = _batch(name, rows, length, padded, seed)
+    return {key: x.to(torch.get_default_device()) for key, x in made.items()}
+
+
+def _batch(name, rows, length, padded, seed):
     generator = torch.Generator().manual_seed(seed)
     if MODELS[name][1] == "ImageClassification":
         images = torch.randn(rows, 3, 12, 12, generator=generator)

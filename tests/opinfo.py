@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from placement import DEVICE
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -23,6 +24,7 @@ import shardlang as sl
 
 MESH = sl.Mesh((2, 3), simulate=True)
 SAMPLES = 12
+KERNELS = "cuda" if DEVICE == "cuda" else "cpu"  # the second device has the CPU's
 OUTCOMES = ["by rules", "by gathering", "refused", "raised", "wrong"]  # from best to worst
 # Their values are not one device's: they are uninitialised or random, or follow a storage that shards lack.
 UNDEFINED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_strided", "empty_permuted"}
@@ -68,7 +70,9 @@ def run(op, sample, place):
     grads = []
     if live and inputs:
         generator = torch.Generator().manual_seed(1)
-        weights = [place(torch.randn(t.shape, dtype=t.dtype, generator=generator)) for t in live]
+        weights = [
+            place(torch.randn(t.shape, dtype=t.dtype, generator=generator, device="cpu").to(t.device)) for t in live
+        ]
         grads = torch.autograd.grad(live, inputs, weights, allow_unused=True)
     with torch.no_grad():
         return [whole(value) for value in tree_leaves((outputs, list(made.values()), grads))]
@@ -80,10 +84,16 @@ class Draws(torch.utils._python_dispatch.TorchDispatchMode):
     drew = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        state = torch.get_rng_state()
+        before = _random_state()
         result = op(*args, **kwargs or {})
-        self.drew |= torch.Tag.nondeterministic_seeded in op.tags and not torch.equal(state, torch.get_rng_state())
+        self.drew |= torch.Tag.nondeterministic_seeded in op.tags and not torch.equal(before, _random_state())
         return result
+
+
+def _random_state():
+    with torch.utils._python_dispatch._disable_current_modes():
+        own = [] if DEVICE == "cpu" else [torch.get_device_module(DEVICE).get_rng_state()]
+        return torch.cat([torch.get_rng_state(), *own])
 
 
 def compare(found, expected, by_value):
@@ -98,14 +108,14 @@ def compare(found, expected, by_value):
 
 
 def check(op, count=SAMPLES, seed=0):
-    """The worst outcome over `count` samples and its cause; None if no sample has a dense tensor on the CPU."""
+    """The worst outcome over `count` samples and its cause; None if no sample has a dense tensor."""
     kinds = (torch.float64, torch.float32, torch.complex128, torch.complex64, torch.int64, torch.bool)
-    dtype = next((d for d in kinds if d in op.supported_dtypes("cpu")), None)
+    dtype = next((d for d in kinds if d in op.supported_dtypes(KERNELS)), None)
     if dtype is None:
         return None
     chance, results = random.Random(f"{name_of(op)} {seed}"), []
-    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 400))
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(KERNELS)
+    samples = list(itertools.islice(op.sample_inputs(DEVICE, dtype, requires_grad=differentiable), 400))
     samples = [s for s in samples if any(map(is_dense, tree_leaves((s.input, s.args, s.kwargs))))]
     for sample in chance.sample(samples, min(count, len(samples))):
         specs = []

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from helpers import gradients, same
+from placement import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -98,7 +99,7 @@ def test_a_program_gives_one_devices_results_and_gradients(name):
 def test_autocast():
     runs = []
     for model, x in twins():
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             y = model(x)
         y.float().sum().backward()
         runs.append((y, gradients(model)))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import Ranks, exact, gradients, numbered, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from placement import DEVICE
 from test_autograd import Cube
 from test_models import MAIN, PLANS, shard_batch, specs_for
 from torch import nn
@@ -98,8 +99,8 @@ def test_a_model_trains(name, plan):
 
 @four
 def test_a_model_trains_on_real_ranks():
-    train("gpt2", "fully sharded and sequence", sl.Mesh((2, 2), device="cpu"))
-    train("llama", "data and tensor", sl.Mesh((2, 2), device="cpu"))
+    train("gpt2", "fully sharded and sequence", sl.Mesh((2, 2), device=DEVICE))
+    train("llama", "data and tensor", sl.Mesh((2, 2), device=DEVICE))
 
 
 def test_local_compute_goes_to_torch_compile():
@@ -185,7 +186,7 @@ def test_hooks_grad_autocast_and_custom_ops():
         run = (sl.jit if model is not plain else lambda fn: fn)(lambda x, model=model: norm(model(x), model.bias))
         run(x).square().sum().backward()
         slope = torch.autograd.grad(run(x).square().sum(), model.weight)
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             found.append((gradients(model), slope, run(x)))
     same(found[0][:2], found[1][:2])
     same(found[0][2], found[1][2], rtol=0.03, atol=0.03)

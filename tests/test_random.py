@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from helpers import exact, gradients, same
 from hypothesis import given, settings
+from placement import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,13 +42,13 @@ def test_every_spec_gives_the_same_draw(name, layout):
 @pytest.mark.parametrize("name", [name for name in DRAWS if name != "attention"])
 def test_a_draw_has_one_devices_distribution(name):
     found, expected = DRAWS[name](sl.ones((2000, 10), "S0S1", MESH)).full(), DRAWS[name](torch.ones(2000, 10))
-    assert scipy.stats.ks_2samp(found.flatten(), expected.flatten()).pvalue > 1e-3
+    assert scipy.stats.ks_2samp(found.flatten().cpu(), expected.flatten().cpu()).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(("factory", "law"), [(sl.rand, "uniform"), (sl.randn, "norm")])
 def test_shards_are_independent_and_replicas_equal(factory, law):
     x = factory((40000,), "S0", MESH)
-    assert scipy.stats.kstest(x.full(), law).pvalue > 1e-3
+    assert scipy.stats.kstest(x.full().cpu(), law).pvalue > 1e-3
     exact(x.shards[0], x.shards[1])
     others = [x.shards[3], x.shards[0].roll(1), factory((40000,), "S0", MESH).shards[0]]
     assert torch.corrcoef(torch.stack([x.shards[0], *others]))[0, 1:].abs().max() < 0.03
@@ -70,9 +71,7 @@ def test_a_model_on_the_meta_device_is_sharded_and_then_initialised():
         model = nn.Linear(512, 600)
     sl.shard_module(model, {"weight": "S01R"}, MESH)
     with torch.profiler.profile(profile_memory=True) as profile:
-        model.to_empty(device="cpu").reset_parameters()
+        model.to_empty(device=DEVICE).reset_parameters()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 512 * 600 * 4 / 2
-    assert (
-        scipy.stats.ks_2samp(model.weight.detach().full()[:, 0], nn.Linear(512, 600).weight[:, 0].detach()).pvalue
-        > 1e-3
-    )
+    columns = (layer.weight.detach()[:, 0].tolist() for layer in (model, nn.Linear(512, 600)))
+    assert scipy.stats.ks_2samp(*columns).pvalue > 1e-3

@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 import traceback
+from types import FrameType
 
 import torch
 
@@ -44,12 +45,20 @@ def user_line(error: BaseException | None = None) -> str:
     for path, line in reversed(raised):
         if not _is_library(path):
             return f"{path}:{line}"
-    while frame.f_back and _is_library(frame.f_code.co_filename):
-        frame = frame.f_back
+    frame = _users_frame(frame)
+    if _is_library(frame.f_code.co_filename):  # a GPU's backward pass has its own thread, with no frame of the user's
+        waiting = (top for top in sys._current_frames().values() if top.f_code.co_name == "_engine_run_backward")
+        frame = _users_frame(next(waiting, frame))
     path = frame.f_code.co_filename
     if path == "<dynamic-code>":  # a function of the main script, which `launch` sent by value
         path = frame.f_globals.get("__file__", path)
     return f"{path}:{frame.f_lineno}"
+
+
+def _users_frame(frame: FrameType) -> FrameType:
+    while frame.f_back and _is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 @functools.lru_cache(maxsize=1024)

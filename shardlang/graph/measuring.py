@@ -24,7 +24,7 @@ def measure(mesh: Mesh) -> tuple[Mesh, Hardware]:
     transport, device = transport_for(mesh), device_of(mesh)
     if not isinstance(transport, Distributed):
         raise ShardingError(f"{mesh} is simulated, so it has no links to measure: run under torchrun or launch")
-    square = torch.ones((4096 if device.type == "cuda" else 512,) * 2, device=device)
+    square = torch.ones((512 if device.type == "cpu" else 4096,) * 2, device=device)
     row = torch.ones(1 << 23, device=device)
     jobs: list[Callable[[], Any]] = [lambda: square @ square, row.neg_]
     for axis, size in enumerate(mesh.shape):

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import json
-import time
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
 
-from shardlang import _torch
 from shardlang.core.errors import RankError, ShardingError
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import job, settings
 from shardlang.runtime.distributed import Distributed
+from shardlang.runtime.store import poll
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -29,6 +28,7 @@ class Team:
         if len(self.ranks) > 1 and self.rank in self.ranks:
             mesh = Mesh(len(self.ranks), ranks=self.ranks)
             self.name = job.transport_for(mesh).share(mesh, what, lambda: self.name)[0]
+            self._store = job.current().store
 
     @property
     def leads(self) -> bool:
@@ -40,19 +40,18 @@ class Team:
             joint([own()])
             return
         self._rounds += 1
-        store = dist.PrefixStore(f"shardlang/{self.name}/{self._rounds}", _torch.default_store())
-        store.set(str(self.rank), json.dumps(self._attempt(own)))
+        self._post(str(self.rank), self._attempt(own))
         if self.leads:
-            posts = [_taken(store, str(rank), rank) for rank in self.ranks]
+            posts = [self._take(str(rank), rank) for rank in self.ranks]
             failure = next((post["error"] for post in posts if "error" in post), None)
             failure = failure or self._attempt(lambda: joint([post["value"] for post in posts])).get("error")
             for rank in self.ranks[1:]:
-                store.set(f"verdict {rank}", json.dumps(failure))
+                self._post(f"verdict {rank}", failure)
             for rank in self.ranks[1:]:  # the first rank may host the store, so it leaves last
-                _taken(store, f"heard {rank}", rank)
+                self._take(f"heard {rank}", rank)
         else:
-            failure = _taken(store, f"verdict {self.rank}", self.ranks[0])
-            store.set(f"heard {self.rank}", "0")
+            failure = self._take(f"verdict {self.rank}", self.ranks[0])
+            self._post(f"heard {self.rank}", None)
         if failure:
             raise ShardingError(failure)
 
@@ -62,15 +61,18 @@ class Team:
         except Exception as error:
             return {"error": f"rank {self.rank}: {error if isinstance(error, ShardingError) else repr(error)}"}
 
+    def _post(self, name: str, value: Any) -> None:
+        self._store.write(f"{self.name}/{self._rounds}/{name}", json.dumps(value))
 
-def _taken(store: Any, key: str, rank: int) -> Any:
-    began = time.monotonic()
-    while not store.check([key]):
-        if (waited := time.monotonic() - began) > settings.timeout():
-            raise RankError(
-                f"rank {rank} did not finish its part of a save or load. SHARDLANG_TIMEOUT is {settings.timeout():g} s."
-            )
-        time.sleep(min(0.001 + waited / 20, 0.25))
-    value = json.loads(store.get(key))
-    store.delete_key(key)
-    return value
+    def _take(self, name: str, rank: int) -> Any:
+        key = f"{self.name}/{self._rounds}/{name}"
+
+        def posted() -> str:
+            fault, text = self._store.read("fault"), self._store.read(key)
+            if fault and not text:
+                raise RankError(fault)
+            return text
+
+        text = poll(posted, f"rank {rank} did not finish its part of a save or load", settings.timeout())
+        self._store.delete(key)
+        return json.loads(text)

@@ -160,7 +160,7 @@ def _fake_run(fn: Callable[..., Any], arguments: _ByText, default: torch.dtype) 
 
     with _torch.faking():
         args, kwargs = substitute(arguments.value, Result, fake)
-        return substitute(_torch.corrected(fn, fn(*args, **kwargs)), torch.Tensor, Result.of)
+        return substitute(_torch.corrected(fn, args, fn(*args, **kwargs)), torch.Tensor, Result.of)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -71,6 +71,8 @@ class Rule:
     """The arguments that differ on a rank, by name, given its `Site`."""
     kernel: str | None = None
     """A function of a `Site` and the local arguments, to run in place of the op when an index is split."""
+    always_kernel: bool = False
+    """Whether `kernel` also runs when no index is split."""
     across: frozenset[str] = attrs.field(default=frozenset(), converter=index_set)
     """Indices along which results depend on other ranks. When one is split, `via` runs."""
     via: str | None = None

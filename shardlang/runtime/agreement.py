@@ -8,21 +8,19 @@ takes long, its watchdog thread posts for it, and the difference comes to light.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
-import threading
 import time
 import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import attrs
-import torch.distributed as dist
 
 from shardlang.core.errors import RankError, ShardingError, user_line
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import settings
+from shardlang.runtime.store import Store
 from shardlang.runtime.tickets import (
     SAME_PROGRAM,
     Channel,
@@ -32,23 +30,21 @@ from shardlang.runtime.tickets import (
     step_text,
     timeout_advice,
 )
+from shardlang.runtime.watchdog import PATIENCE, Watchdog
 
-PATIENCE = 1.0  # seconds of waiting before a rank tells the others where it is
 REMEMBERED = 4096  # steps known to have been checked
 
 
 class Agreement:
-    def __init__(self, store: dist.Store, rank: int, sever: Callable[[], None]) -> None:
-        self._store: Any = dist.PrefixStore("shardlang", store)
-        self._rank, self._sever = rank, sever
+    """`sever()` ends the waits that the backend can end. `is_gone(rank)` tells whether its connection has closed."""
+
+    def __init__(self, store: Store, rank: int, sever: Callable[[], None], is_gone: Callable[[int], bool]) -> None:
+        self._store, self._rank, self._sever, self._is_gone = store, rank, sever, is_gone
         self._channels: dict[Hashable, Channel] = {}
         self._always = settings.check_everything()
-        self._blocked: tuple[Ticket, float] | None = None
-        self._fault = ""
-        self._leaving = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, name="shardlang-watchdog", daemon=True)
-        self._watchdog.start()
-        atexit.register(self._leave)
+        self._looks = rank  # so that ranks that are stuck together each look at another peer
+        self.fault = ""
+        self.watchdog = Watchdog(self._look_into, lambda: self.fault)
 
     def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> Ticket | None:
         """Number a step, and compare it with the other ranks' if it is new."""
@@ -106,8 +102,8 @@ class Agreement:
         return channel if any(self._rank in mesh.positions for mesh in meshes) else None
 
     def _ticket(self, channel: Channel, key: Hashable, describe: Callable[[], str]) -> Ticket:
-        if self._fault:
-            raise RankError(f"the job has already failed: {self._fault}")
+        if self.fault:
+            raise RankError(f"the job has already failed: {self.fault}")
         known = channel.seen.get(key)
         if known is None:
             if len(channel.seen) >= REMEMBERED:
@@ -127,7 +123,7 @@ class Agreement:
             while len(posts := self._posts(ticket)) < len(channel.ranks):
                 waited = time.monotonic() - began
                 if waited > PATIENCE:
-                    self._store.set(f"{channel.name}/asked", str(ticket.number))
+                    self._store.write(f"{channel.name}/asked", str(ticket.number))
                     self._give_up_if_hopeless(ticket, posts, waited)
                 time.sleep(pause)
                 pause = min(pause * 2, 0.002 + waited / 8, 0.25)
@@ -138,19 +134,19 @@ class Agreement:
                 channel.draws, channel.common_seed = 0, None
                 raise ShardingError(problem)  # no data has moved, so the job can go on
             if self._rank == channel.ranks[0] and channel.last_check:
-                self._store.delete_key(channel.last_check)
+                self._store.delete(channel.last_check)
         channel.last_check = None if any(post["late"] for post in posts.values()) else ticket.key
         return [posts[rank]["value"] for rank in channel.ranks]
 
     def _give_up_if_hopeless(self, ticket: Ticket, posts: dict[int, dict], waited: float) -> None:
-        if fault := self._fault or self._read("fault"):
+        if fault := self.fault or self._store.read("fault"):
             raise self._fail(fault)
         if any(post["late"] for post in posts.values()) and (problem := disagreement(ticket, posts)):
             raise self._fail(problem)
         missing = [rank for rank in ticket.channel.ranks if rank not in posts]
-        gone = [rank for rank in missing if str(rank) in self._read("left").split()]
+        gone = sorted(self._left().keys() & missing)
         if gone and not set(gone) <= self._posts(ticket).keys():
-            raise self._fail(f"{ranks_text(gone)} ended without taking {step_text(ticket)}\n  {SAME_PROGRAM}")
+            raise self._fail(_ended_early(gone, ticket))
         if waited > settings.timeout():
             raise self._fail(f"{ranks_text(missing)} did not reach {step_text(ticket)}\n  {timeout_advice()}")
 
@@ -161,19 +157,20 @@ class Agreement:
             self._store.append(ticket.key, json.dumps({**post, "rank": self._rank, "late": late}) + "\n")
 
     def _posts(self, ticket: Ticket) -> dict[int, dict]:
-        return {post["rank"]: post for post in map(json.loads, self._store.get(ticket.key).splitlines())}
+        return {post["rank"]: post for post in map(json.loads, self._store.read(ticket.key).splitlines())}
 
-    def _read(self, key: str) -> str:
-        return self._store.get(key).decode() if self._store.check([key]) else ""
+    def _left(self) -> dict[int, dict[str, int]]:
+        """The ranks that have ended, and how many steps each took on each channel."""
+        return dict(map(json.loads, self._store.read("left").splitlines()))
 
     def _fail(self, problem: str) -> RankError:
         """Tell every rank, and break the connections that they may be waiting on."""
-        if not self._fault:
-            self._fault = problem
+        if not self.fault:
+            self.fault = problem
             with contextlib.suppress(RuntimeError):  # the store's host may be what failed
-                self._store.compare_set("fault", "", problem)
+                self._store.write_first("fault", problem)
             self._sever()
-        return RankError(self._fault)
+        return RankError(self.fault)
 
     def explain(self, ticket: Ticket, error: RuntimeError) -> RankError:
         """The error for a wait that the backend ended."""
@@ -182,37 +179,70 @@ class Agreement:
         with contextlib.suppress(RuntimeError):
             self._post(ticket, late=True)
             posts = self._posts(ticket)
-            if known := self._read("fault") or disagreement(ticket, posts):
+            if known := self._store.read("fault") or disagreement(ticket, posts):
                 return self._fail(known)
             if missing := [rank for rank in ticket.channel.ranks if rank not in posts]:
                 problem += f"\n  Not heard from at this step: {ranks_text(missing)}."
         return self._fail(f"{problem}\n  {timeout_advice()}")
 
-    def _watch(self) -> None:
-        while not self._leaving.wait(PATIENCE / 2) and not self._fault:
-            blocked = self._blocked
-            if blocked and time.monotonic() - blocked[1] > PATIENCE:
-                with contextlib.suppress(RuntimeError):
-                    self._speak_for(blocked[0])
+    def _look_into(self, ticket: Ticket, waited: float) -> None:
+        """The watchdog's work for a step that is taking long: post for it, and fail if it cannot finish."""
+        peers = [rank for rank in ticket.channel.ranks if rank != self._rank]
+        self._looks += 1
+        try:
+            posts = self._speak_for(ticket)
+            peers = [rank for rank in peers if rank not in posts]
+        except RuntimeError:  # the store's host may be what failed
+            posts = {}
+        # A rank that ends by itself says why before its connections close, so those are looked at first.
+        closed = [rank for rank in peers[self._looks % max(len(peers), 1) :][:1] if self._is_gone(rank)]
+        problem, left = "", {}
+        with contextlib.suppress(RuntimeError):
+            problem, left = self._store.read("fault"), self._left()
+        early = [rank for rank in peers if rank in left and left[rank].get(ticket.channel.name, 0) < ticket.number]
+        if not problem and any(post["late"] for post in posts.values()):
+            problem = disagreement(ticket, posts)
+        if problem or early:
+            self._fail(problem or _ended_early(early, ticket))
+        elif closed and closed[0] not in left:
+            self._fail(f"{ranks_text(closed)} was killed, or lost its connection, before {step_text(ticket)}")
+        elif waited > settings.timeout() + PATIENCE:  # a host that is waiting keeps its own time
+            who = f"{ranks_text(peers)} did not reach" if peers else "the ranks did not finish"
+            self._fail(f"{who} {step_text(ticket)}\n  {timeout_advice()}")
 
-    def _speak_for(self, ticket: Ticket) -> None:
-        asked = self._read(f"{ticket.channel.name}/asked")
+    def _speak_for(self, ticket: Ticket) -> dict[int, dict]:
+        asked = self._store.read(f"{ticket.channel.name}/asked")
         for past in list(ticket.channel.journal):
             if str(past.number) == asked:
                 self._post(past, late=True)
         self._post(ticket, late=True)
-        posts = self._posts(ticket) if self._store.check([ticket.key]) else {}
-        late = any(post["late"] for post in posts.values())
-        if problem := self._read("fault") or (late and disagreement(ticket, posts)):
-            self._fail(problem)
+        return self._posts(ticket)
 
-    def _leave(self) -> None:
-        self._leaving.set()
-        self._watchdog.join(5 * PATIENCE)  # a thread that is inside torch at exit aborts the process
-        # Rank 0 may host the store, and a client that finds it gone fills the log.
-        if self._rank == 0 or settings.store_outlives_ranks():
+    def leave(self, error: BaseException | None, on_device: bool) -> None:
+        """Tell the others that this process is ending, and why if it is because of an `error`."""
+        if error is not None:
+            self._store.limit = lambda: 5 * PATIENCE
+            self._fail(f"rank {self._rank} raised {type(error).__name__} at {user_line(error)}: {str(error)[:2000]}")
+        self.watchdog.stop()
+        self._store.limit = lambda: 5 * PATIENCE
+        hosts = self._rank == 0 and not settings.store_outlives_ranks()
+        # Rank 0 may host the store, and a client that finds it gone fills the log. On gloo, closed sockets say enough.
+        if hosts or on_device or self.fault or settings.store_outlives_ranks():
             with contextlib.suppress(RuntimeError):
-                self._store.append("left", f"{self._rank} ")
+                counts = {channel.name: channel.count for channel in self._channels.values()}
+                self._store.append("left", json.dumps([self._rank, counts]) + "\n")
+                if hosts and (on_device or self.fault):
+                    self._let_others_read()
+
+    def _let_others_read(self) -> None:
+        ranks = {rank for channel in self._channels.values() for rank in channel.ranks}
+        deadline = time.monotonic() + 3 * PATIENCE
+        while time.monotonic() < deadline and not (ranks and ranks <= self._left().keys()):
+            time.sleep(0.05)
+
+
+def _ended_early(ranks: list[int], ticket: Ticket) -> str:
+    return f"{ranks_text(ranks)} ended without taking {step_text(ticket)}\n  {SAME_PROGRAM}"
 
 
 @attrs.define
@@ -221,9 +251,9 @@ class _Waiting:
     ticket: Ticket
 
     def __enter__(self) -> None:
-        self.agreement._blocked = self.ticket, time.monotonic()
+        self.agreement.watchdog.blocked = self.ticket, time.monotonic()
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        self.agreement._blocked = None
+        self.agreement.watchdog.blocked = None
         if isinstance(error, RuntimeError) and not isinstance(error, ShardingError):
             raise self.agreement.explain(self.ticket, error) from error

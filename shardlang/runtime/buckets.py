@@ -16,6 +16,11 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`; or a copy, if it starts between 16-byte boundaries on a GPU, which some kernels there refuse."""
+    return tensor.clone() if not tensor.is_cpu and tensor.storage_offset() * tensor.itemsize % 16 else tensor
+
+
 def start_together(
     transport: Transport, step: Any, requests: dict[int, Swap | Collective]
 ) -> Callable[[], dict[int, Any]]:
@@ -41,7 +46,7 @@ def _collectives(transport: Transport, step: Any, requests: list[Collective]) ->
 
     def finish() -> list[list[torch.Tensor]]:
         pieces = [joined.split_with_sizes(sizes, -1) for joined, sizes in zip(wait(), widths, strict=True)]
-        return [[parts[i] for parts in pieces] for i in range(len(requests))]
+        return [[aligned(parts[i]) for parts in pieces] for i in range(len(requests))]
 
     return finish
 

@@ -2,128 +2,161 @@
 
 Every collective can be made of point-to-point messages, and on gloo all are. Its own reduce-scatter
 sends twice what is needed, its max drops NaN, and only its messages carry tags, which keep a rank
-that is out of step from reading another step's data. NCCL runs its own collectives where they are exact.
+that is out of step from reading another step's data. NCCL runs its own collectives: see `native`.
+Data on a device that the job's backends do not serve travels through one that they do.
 """
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardlang import _torch
 from shardlang.core.mesh import Mesh
-from shardlang.runtime import settings
+from shardlang.runtime import devices, settings
 from shardlang.runtime.agreement import Agreement
 from shardlang.runtime.buckets import as_bytes
+from shardlang.runtime.native import Native, Result, adds_exactly
 from shardlang.runtime.reductions import combine
+from shardlang.runtime.store import Store
 from shardlang.runtime.tickets import Ticket
 from shardlang.runtime.transport import Collective, Message, Swap, Transport, Wait
 
-_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_UNUSED_TAG = (1 << 31) - 1
+
+
+def backends() -> dict[str, str]:
+    """The default group's backend for each kind of device."""
+    return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
 class Distributed(Transport):
-    """The ranks of the default process group. `native` lists the devices that use its own collectives."""
+    """The ranks of the default process group. `native` lists the devices that use its own collectives.
 
-    def __init__(self) -> None:
+    `gpu` is where shards go if their mesh names no device.
+    """
+
+    def __init__(self, store: Store, gpu: torch.device | None) -> None:
         self.world: Any = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.backends = dist.get_backend_config()
-        self.native = {"cuda"}
-        self._agreement = Agreement(_torch.default_store(), self.rank, self._sever)
+        self.store, self.gpu, self.backends = store, gpu, backends()
+        self.native = {gpu.type} if gpu else set()
+        self.agreement = Agreement(store, self.rank, self._sever, self._is_gone)
         self._groups: dict[Hashable, Any] = {}
+        self._connected = False  # whether the GPU's backend has had its first call
+        self._probes: list[Any] = []
 
     def positions(self, mesh: Mesh) -> Sequence[int]:
         position = mesh.positions.get(self.rank)
         return () if position is None else (position,)
 
-    def device(self, mesh: Mesh) -> torch.device:
-        device = mesh.device or torch.device("cuda" if "nccl" in self.backends else "cpu")
-        if device.type == "cuda" and device.index is None:
-            return torch.device("cuda", torch.cuda.current_device())
-        return device
+    def device(self, mesh: Mesh) -> torch.device | None:
+        return devices.resolved(mesh.device) if mesh.device else self.gpu
 
     def prefers_collectives(self, mesh: Mesh, device: torch.device) -> bool:
         # Every rank of the job must help to make a group, so a smaller mesh sends messages.
-        return device.type in self.native and mesh.size == self.size
+        return self._carrier(device).type in self.native and mesh.size == self.size
 
     def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> Ticket | None:
-        return self._agreement.begin(meshes, key, describe)
+        step = self.agreement.begin(meshes, key, describe)
+        if self.gpu and not self._connected and step and all(mesh.size == self.size for mesh in meshes):
+            # NCCL's first batch of messages needs every rank, also those that have no message.
+            first = torch.zeros(1, device=self.gpu)
+            self._run(step, self.gpu, lambda: [dist.all_reduce(first, async_op=True)])()
+            self._connected = True
+        return step
 
     def share(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> list[Any]:
-        return self._agreement.share(mesh, what, value, once)
+        return self.agreement.share(mesh, what, value, once)
 
     def forget(self, mesh: Mesh, what: str) -> None:
-        self._agreement.forget(mesh, what)
+        self.agreement.forget(mesh, what)
 
     def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
-        return self._agreement.draw(mesh, key, torch.initial_seed() if steady else None)
+        return self.agreement.draw(mesh, key, torch.initial_seed() if steady else None)
 
     def start(self, step: Ticket, request: Swap | Collective) -> Wait:
         if isinstance(request, Swap):
             return self._swap(step, step.next_tag(), request)
         if not request.data:
             return lambda: []
-        data = request.data[0].contiguous()
-        exact = request.reduction == "" or (request.reduction == "sum" and data.dtype in _SUMMABLE)
-        if exact and self.prefers_collectives(request.mesh, data.device):
-            return self._native(step, request, data)
-        return self._lowered(step, request, data)
+        home = request.data[0].device
+        data = request.data[0].to(self._carrier(home)).contiguous()
+        if data.device.type in self.native and request.mesh.size == self.size:
+            with self.agreement.waiting(step):
+                group = self._group(request.mesh, request.axes, self.backends[data.device.type])
+            run = functools.partial(self._run, step, data.device)
+            native = Native(group, request.mesh.count(request.axes), request.reduction, run)
+            result = getattr(native, request.kind)(data)
+        else:
+            result = self._lowered(step, request, data)
+        return lambda: [result().to(home)]
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """The device on which data that lives on `device` crosses the network."""
+        if self.gpu and (device.type == self.gpu.type or "cpu" not in self.backends):
+            return self.gpu
+        return devices.CPU
 
     def _swap(self, step: Ticket, tag: int, swap: Swap) -> Wait:
-        # Each rank starts with its next neighbour, so that all do not crowd one peer.
-        sends = sorted((m for m in swap.sends if m.data.numel()), key=lambda m: (m.receiver - self.rank) % self.size)
-        receives = sorted(
-            (m for m in swap.receives if m.data.numel()), key=lambda m: (self.rank - m.sender) % self.size
-        )
+        sends, receives = ([message for message in side if message.data.numel()] for side in swap)
         if not sends and not receives:
             return lambda: None
-        data = (sends or receives)[0].data
-        with self._agreement.waiting(step):
-            if data.is_cuda:  # NCCL must be given both directions at once
-                ops = [dist.P2POp(dist.isend, as_bytes(t), peer, tag=tag) for _, peer, t in sends]
-                ops += [dist.P2POp(dist.irecv, as_bytes(t), peer, tag=tag) for peer, _, t in receives]
-                works = dist.batch_isend_irecv(ops)
-            else:
-                works = [self.world.send([t], peer, tag) for _, peer, t in sends]
-                works += [self.world.recv([t], peer, tag) for peer, _, t in receives]
-        return lambda: self._wait(step, works, data)
+        device = self._carrier((sends or receives)[0].data.device)
+        outgoing = {peer: data.to(device) for _, peer, data in sends}
+        incoming = {
+            peer: data if data.device == device else torch.empty_like(data, device=device) for peer, _, data in receives
+        }
+        wait = self._run(step, device, lambda: self._post(device, tag, outgoing, incoming))
 
-    def _wait(self, step: Ticket, works: Sequence[Any], data: torch.Tensor) -> None:
-        # On CUDA, a wait without a timeout only orders the streams; NCCL's watchdog keeps the time.
-        limit = () if data.is_cuda else (datetime.timedelta(seconds=settings.timeout()),)
-        with self._agreement.waiting(step):
-            for work in works:
-                work.wait(*limit)
-
-    def _native(self, step: Ticket, request: Collective, data: torch.Tensor) -> Wait:
-        group, peers = self._group(request.mesh, request.axes), request.mesh.count(request.axes)
-        if request.kind == "all_reduce":
-            out = data.clone()
-            work = dist.all_reduce(out, group=group, async_op=True)
-        elif request.kind == "reduce_scatter":
-            out = data.new_empty(data.shape[1])
-            work = _reduce_scatter(out, data.view(-1), group=group, async_op=True)
-        else:
-            out = data.new_empty(peers, data.shape[-1])
-            call: Any = _all_gather if request.kind == "all_gather" else dist.all_to_all_single
-            work = call(as_bytes(out), as_bytes(data), group=group, async_op=True)
-
-        def finish() -> list[torch.Tensor]:
-            self._wait(step, [work], data)
-            return [out]
+        def finish() -> None:
+            wait()
+            for peer, _, data in receives:
+                if incoming[peer] is not data:
+                    data.copy_(incoming[peer])
 
         return finish
 
-    def _lowered(self, step: Ticket, request: Collective, data: torch.Tensor) -> Wait:
+    def _post(
+        self, device: torch.device, tag: int, outgoing: dict[int, torch.Tensor], incoming: dict[int, torch.Tensor]
+    ) -> list[Any]:
+        # Each rank starts with its next neighbour, so that all do not crowd one peer.
+        receivers = sorted(outgoing, key=lambda peer: (peer - self.rank) % self.size)
+        senders = sorted(incoming, key=lambda peer: (self.rank - peer) % self.size)
+        if device.type not in self.native:
+            works = [self.world.send([outgoing[peer]], peer, tag) for peer in receivers]
+            return works + [self.world.recv([incoming[peer]], peer, tag) for peer in senders]
+        ops = [dist.P2POp(dist.isend, as_bytes(outgoing[peer]), peer, tag=tag) for peer in receivers]
+        ops += [dist.P2POp(dist.irecv, as_bytes(incoming[peer]), peer, tag=tag) for peer in senders]
+        if self._connected or not self.gpu:
+            return dist.batch_isend_irecv(ops)
+        # Single messages need only their two ranks. In this order, with the lower rank sending first, none blocks.
+        ops.sort(key=lambda op: (op.peer, (op.op is dist.isend) == (op.peer < self.rank)))
+        return [op.op(op.tensor, op.peer) for op in ops]
+
+    def _run(self, step: Ticket, device: torch.device, start: Callable[[], list[Any]]) -> Callable[[], None]:
+        """Start the backend's works. Calling the result waits for them, which on a GPU only orders its streams."""
+        with self.agreement.waiting(step):
+            works = start()
+
+        def wait() -> None:
+            limit = (datetime.timedelta(seconds=settings.timeout()),) if device.type == "cpu" else ()
+            with self.agreement.waiting(step):
+                for work in works:
+                    work.wait(*limit)
+            if device.type != "cpu":
+                event = devices.module_of(device.type).Event()
+                event.record()
+                self.agreement.watchdog.queued.append((step, event))
+
+        return wait
+
+    def _lowered(self, step: Ticket, request: Collective, data: torch.Tensor) -> Result:
         mesh, kind = request.mesh, request.kind
         ranks = [mesh.ranks[p] for p in mesh.group(mesh.positions[self.rank], request.axes)]
         me, tags = ranks.index(self.rank), (step.next_tag(), step.next_tag())
@@ -139,36 +172,53 @@ class Distributed(Transport):
         parts = [sent[me] if i == me else torch.empty_like(sent[me]) for i in range(len(ranks))]
         wait = trade(tags[0], sent, parts)
 
-        def finish() -> list[torch.Tensor]:
+        def finish() -> torch.Tensor:
             wait()
             if not request.reduction:
-                return [torch.stack(parts)]
-            if len(parts) == 2 and request.reduction == "sum" and data.dtype in _SUMMABLE:
+                return torch.stack(parts)
+            if len(parts) == 2 and adds_exactly(request.reduction, data.dtype, 2):
                 total = parts[1 - me].add_(parts[me])  # two terms give the same bits in either order
             else:
-                total = combine(parts, request.reduction) if len(parts) > 1 else parts[0].clone()
+                total = combine(parts, request.reduction)
             if not chunked:
-                return [total]
+                return total
             out = torch.empty_like(data)
             chunks = out.tensor_split(len(ranks))
             chunks[me].copy_(total)
             trade(tags[1], [total] * len(ranks), chunks)()
-            return [out]
+            return out
 
         return finish
 
-    def _group(self, mesh: Mesh, axes: tuple[int, ...]) -> Any:
-        if (mesh, axes) not in self._groups:
+    def _group(self, mesh: Mesh, axes: tuple[int, ...], backend: str) -> Any:
+        if mesh.count(axes) == self.size:
+            return self.world
+        if (mesh, axes, backend) not in self._groups:
             groups = tuple(sorted({tuple(mesh.ranks[p] for p in mesh.group(i, axes)) for i in range(mesh.size)}))
-            if groups not in self._groups:
-                limit = datetime.timedelta(seconds=settings.timeout())
-                self._groups[groups], _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), limit)
-            self._groups[mesh, axes] = self._groups[groups]
-        return self._groups[mesh, axes]
+            if (groups, backend) not in self._groups:
+                # The watchdog keeps the time, and can name the cause, so the backend's own limit comes later.
+                limit = datetime.timedelta(seconds=settings.backend_limit())
+                own, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), limit, backend)
+                self._groups[groups, backend] = own
+            self._groups[mesh, axes, backend] = self._groups[groups, backend]
+        return self._groups[mesh, axes, backend]
+
+    def _is_gone(self, peer: int) -> bool:
+        """NCCL does not notice that a peer has died, but gloo refuses to listen on a socket that has closed."""
+        try:
+            if self.backends.get("cpu") == "gloo":
+                self._probes[-64:] = [*self._probes[-63:], self.world.recv([_byte()], peer, _UNUSED_TAG)]
+        except RuntimeError:
+            return True
+        return False
 
     def _sever(self) -> None:
         """End this rank's waits and its peers' waits for it: gloo closes every socket on a timeout."""
-        for peer in range(self.size if "gloo" in self.backends else 0):
+        for peer in range(self.size if self.backends.get("cpu") == "gloo" else 0):
             with contextlib.suppress(RuntimeError, ValueError):
-                if peer != self.rank and (work := dist.irecv(torch.empty(1), peer, tag=(1 << 31) - 1)):
-                    work.wait(datetime.timedelta(milliseconds=1))
+                if peer != self.rank:
+                    self.world.recv([_byte()], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+
+
+def _byte() -> torch.Tensor:
+    return torch.empty(1, dtype=torch.uint8, device=devices.CPU)

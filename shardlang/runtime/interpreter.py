@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +21,7 @@ Run: TypeAlias = Generator[Swap | Collective, Any, Shards]
 
 
 class Move(NamedTuple):
-    """A plan and its data. The result is new memory, unless it is written `into` given shards, or
+    """A plan and its data. The result is new memory on `device`, unless it is written `into` given shards, or
     the caller only means to `borrow` it, in which case it may alias `shards`."""
 
     plan: Plan
@@ -35,10 +36,10 @@ class Flight:
 
     def __init__(self, transport: Transport, moves: Sequence[Move]) -> None:
         self._transport, self._step = transport, None
-        plans = tuple(move.plan for move in moves if move.plan.communicates and move.device.type != "meta")
-        if plans:
-            meshes = (plans[0].src.mesh, plans[0].dst.mesh)
-            self._step = transport.begin(meshes, plans, lambda: "; ".join(plan.title for plan in plans))
+        sent = tuple((m.plan, m.device.type) for m in moves if m.plan.communicates and m.device.type != "meta")
+        if sent:
+            meshes = (sent[0][0].src.mesh, sent[0][0].dst.mesh)
+            self._step = transport.begin(meshes, sent, lambda: "; ".join(itertools.starmap(_title, sent)))
         self._runs = {i: _run(transport, move) for i, move in enumerate(moves)}
         self._results: list[Shards] = [[] for _ in moves]
         self._advance(dict.fromkeys(self._runs))
@@ -60,11 +61,17 @@ class Flight:
         self._answers = start_together(self._transport, self._step, requests)
 
 
+def _title(plan: Plan, device: str) -> str:
+    return plan.title if device == "cpu" else f"{plan.title} on {device}"
+
+
 def _run(transport: Transport, move: Move) -> Run:
     plan, shards, device, into, borrow = move
     if device.type == "meta":
         shapes = map(plan.dst.local_shape, transport.positions(plan.dst.mesh))
         return into or [torch.empty(shape, dtype=plan.dst.dtype, device=device) for shape in shapes]
+    if plan.communicates:  # one batch of messages cannot mix devices
+        shards = [shard.to(device) for shard in shards]
     for step in plan.steps:
         last = step is plan.steps[-1]
         if isinstance(step, Exchange):
@@ -75,7 +82,7 @@ def _run(transport: Transport, move: Move) -> Run:
         for target, shard in zip(into, shards, strict=True):
             target.copy_(shard)
         return into
-    return shards if plan.steps or borrow else [shard.clone() for shard in shards]
+    return [shard.to(device, copy=not (plan.steps or borrow)) for shard in shards]
 
 
 class _Part(NamedTuple):

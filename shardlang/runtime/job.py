@@ -1,21 +1,27 @@
-"""Which transport a mesh runs on, and joining the job that `torchrun` started."""
+"""Which transport a mesh runs on; joining the job that a launcher started, and leaving it."""
 
 from __future__ import annotations
 
 import atexit
-import datetime
-import functools
-import os
-from typing import Any
+import contextlib
+import itertools
+import sys
+import threading
 
 import torch
 import torch.distributed as dist
 
+from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Mesh
-from shardlang.runtime import settings
-from shardlang.runtime.distributed import Distributed
+from shardlang.runtime import devices, environment, joining, settings
+from shardlang.runtime.distributed import Distributed, backends
+from shardlang.runtime.store import Store, for_this_attempt
 from shardlang.runtime.transport import SIMULATED, Transport
+
+SHUTDOWN_LIMIT = 10.0  # seconds: NCCL's orderly shutdown waits for the peers
+_current: Distributed | None = None
+_groups_seen = itertools.count()  # a process may make one default group after another, over the same store
 
 
 def transport_for(mesh: Mesh) -> Transport:
@@ -30,7 +36,7 @@ def transport_for(mesh: Mesh) -> Transport:
                 f"  Start it with torchrun --nproc-per-node {mesh.size}, or with shardlang.launch."
             )
         return SIMULATED
-    job = _distributed(dist.group.WORLD)
+    job = current()
     if max(mesh.ranks) >= job.size or (mesh.size != job.size and not mesh.ranks_given):
         raise ShardingError(
             f"{mesh!r} has {mesh.size} ranks, numbered up to {max(mesh.ranks)}, but the job has {job.size}.\n"
@@ -41,16 +47,9 @@ def transport_for(mesh: Mesh) -> Transport:
 
 def join() -> bool:
     """Whether this process is in a job. Joins it, if a launcher has set the environment for one."""
-    if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        limit = datetime.timedelta(seconds=max(settings.timeout(), 120))  # ranks are slow to start
-        if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
-            gpu = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-            torch.cuda.set_device(gpu)
-            dist.init_process_group("cpu:gloo,cuda:nccl", timeout=limit)
-            dist.all_reduce(torch.zeros(1, device=gpu))  # NCCL's first call needs every rank
-        else:
-            dist.init_process_group("gloo", timeout=limit)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if not dist.is_initialized() and (place := environment.place()):
+        joining.make_group(place)
+        _start(ours=True)
     return dist.is_initialized()
 
 
@@ -69,6 +68,48 @@ def device(mesh: Mesh) -> torch.device:
     return transport_for(mesh).device(mesh) or torch.get_default_device()
 
 
-@functools.lru_cache(maxsize=1)
-def _distributed(world: Any) -> Distributed:
-    return Distributed()
+def current() -> Distributed:
+    """The transport over the default process group, which may be one that the user made."""
+    return _current if _current is not None and _current.world is dist.group.WORLD else _start(ours=False)
+
+
+def _start(ours: bool) -> Distributed:
+    global _current
+    store = _torch.default_store()
+    if not ours and settings.may_restart():
+        store = for_this_attempt(store, dist.get_rank(), dist.get_world_size())
+    gpu = _gpu()
+    if gpu is None and not ours:
+        joining.warn_of_idle_gpus("its process group has no NCCL", 'Give init_process_group "cpu:gloo,cuda:nccl"')
+    _current = Distributed(Store(dist.PrefixStore(f"shardlang/{next(_groups_seen)}", store)), gpu)
+    atexit.register(_leave, _current, ours)
+    return _current
+
+
+def _gpu() -> torch.device | None:
+    """This rank's GPU, if the default group has a backend for one."""
+    served = [kind for kind, backend in backends().items() if kind != "cpu" and backend != "gloo"]
+    kind = next(filter(devices.count, served), None)
+    if kind is None:
+        return None
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        devices.module_of(kind).set_device(bound)
+    elif not devices.module_of(kind).is_initialized():  # the user has chosen none, so all ranks would take the first
+        joining.take_gpu(kind, environment.local_rank(dist.get_rank()))
+    return devices.resolved(torch.device(kind))
+
+
+def _leave(job: Distributed, ours: bool) -> None:
+    """At exit. After a failure, an orderly shutdown would wait for peers that are waiting for this rank."""
+    job.agreement.leave(getattr(sys, "last_value", None), on_device=job.gpu is not None)
+    if job.world is not dist.group.WORLD:
+        return
+    finished = False
+    if ours and not (job.gpu and job.agreement.fault):
+        shutdown = threading.Thread(target=dist.destroy_process_group, daemon=True)
+        shutdown.start()
+        shutdown.join(SHUTDOWN_LIMIT)
+        finished = not shutdown.is_alive()
+    if job.gpu and not finished and (ours or job.agreement.fault):
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            _torch.abort_process_groups()

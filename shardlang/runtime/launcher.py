@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import json
 import os
 import pickle
 import signal
@@ -56,6 +57,7 @@ def launch(fn: Callable[..., Any], nprocs: int, *args: Any, timeout: float | Non
         try:
             for rank in map(str, range(nprocs)):
                 own = {**environment, "RANK": rank, "LOCAL_RANK": rank}
+                own["TORCHELASTIC_ERROR_FILE"] = str(folder / f"{rank}.json")  # where its watchdog leaves the cause
                 workers.append(subprocess.Popen([sys.executable, "-c", _WORKER, name], env=own, stdin=subprocess.PIPE))
             _supervise(workers, folder, timeout)
         finally:
@@ -87,7 +89,7 @@ def _supervise(workers: list[subprocess.Popen], folder: Path, timeout: float | N
         if silent or errors:
             failed_at = failed_at or now
             if None not in codes or now - failed_at > GRACE:
-                reports = [f"rank {rank} {_ending(codes[rank] or 0)}" for rank in silent]
+                reports = [f"rank {rank} {_ending(codes[rank] or 0, folder / f'{rank}.json')}" for rank in silent]
                 reports += [f"rank {path.name[6:]} failed:\n{path.read_text('utf-8')}" for path in errors[:2]]
                 raise RankError("\n".join(reports))
         elif None not in codes:
@@ -98,7 +100,9 @@ def _supervise(workers: list[subprocess.Popen], folder: Path, timeout: float | N
         time.sleep(0.02)
 
 
-def _ending(code: int) -> str:
+def _ending(code: int, report: Path) -> str:
+    if code > 0 and report.exists():
+        return f"failed:\n{json.loads(report.read_bytes())['message']['message']}"
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code} and no result"
 
 

@@ -29,7 +29,9 @@ def identity(reduction: str, dtype: torch.dtype) -> float | int | bool:
 
 
 def combine(parts: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
-    """Two or more tensors reduced in order, into a new one. Short floats add up in float32."""
+    """The tensors reduced in order, into a new one. Short floats add up in float32, and are rounded once."""
+    if len(parts) == 1:
+        return parts[0].clone()
     dtype = parts[0].dtype
     short = dtype.is_floating_point and dtype.itemsize < (4 if len(parts) > 2 else 2)
     wide = torch.float32 if short else _STORAGE_ONLY.get(dtype)

@@ -26,3 +26,18 @@ def check_everything() -> bool:
 def store_outlives_ranks() -> bool:
     """Whether the launcher hosts the rendezvous store, as `torchrun` and `launch` do."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def start_limit() -> float:
+    """How many seconds a rank waits for the others to join. Processes are slow to start."""
+    return max(timeout(), 120.0)
+
+
+def backend_limit() -> float:
+    """The timeout of the process groups that shardlang makes. It is later than shardlang's own, which says more."""
+    return start_limit() + 30
+
+
+def may_restart() -> bool:
+    """Whether `torchrun` was told to start the job again after a failure."""
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"

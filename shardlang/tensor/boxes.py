@@ -15,11 +15,12 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
 from shardlang.core.spec import Spec
 from shardlang.plans.steps import Exchange, Plan
+from shardlang.runtime.devices import resolved
 from shardlang.tensor import checks
 from shardlang.tensor.actions import start
 from shardlang.tensor.factories import allocate
 from shardlang.tensor.held import Form, Held, dense_form
-from shardlang.tensor.placing import relay, resolved
+from shardlang.tensor.placing import relay
 from shardlang.tensor.primitive import primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from shardlang.runtime.job import transport_for
 from shardlang.runtime.tickets import camps
 from shardlang.runtime.transport import Transport
 from shardlang.tensor import watch
+from shardlang.tensor.held import Held
 from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.task import Task
 
 
 def transport(mesh: Mesh) -> Transport:
@@ -65,15 +68,22 @@ def _check_every_op_if_asked() -> None:
 class _EveryOp(watch.Observer):
     """Compares each op, its plain operands and the replicas of its sharded ones, between ranks."""
 
+    def __init__(self) -> None:
+        self._per_shard: weakref.WeakSet = weakref.WeakSet()  # storages of a kernel's own state, such as its seed
+
+    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
+        self._per_shard.update(shard.untyped_storage() for i in task.unchecked for shard in results[i].shards)
+
+    def _is_comparable(self, tensor: torch.Tensor, mesh: Mesh) -> bool:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor.layout == torch.strided
+        return tensor.mesh == mesh and not any(s.untyped_storage() in self._per_shard for s in tensor._held.shards)
+
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         tensors = leaves_of((args, kwargs), torch.Tensor)
         form = next((t._held.form for t in tensors if isinstance(t, ShardedTensor)), None)
         if form is not None and isinstance(form.transport, Distributed):
-            tensors = [
-                t
-                for t in tensors
-                if t.layout == torch.strided and getattr(t, "mesh", form.layout.mesh) == form.layout.mesh
-            ]
+            tensors = [tensor for tensor in tensors if self._is_comparable(tensor, form.layout.mesh)]
             _compare(op, tensors, form.layout.mesh, form.transport)
         result = proceed(op, args, kwargs)
         if "empty" in op.__name__ and isinstance(result, ShardedTensor):

@@ -14,6 +14,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.rules.binding import Binding, bind
 from shardlang.rules.call import Call, Operand, Result, leaves, substitute
+from shardlang.rules.determinism import always_varies
 from shardlang.rules.lists import is_listwise, listwise
 from shardlang.rules.lookup import builder_of, functional_twin, is_view, out_names, written_names
 from shardlang.rules.signature import Rule
@@ -45,7 +46,7 @@ def decide(
     rule = builder(call) if builder and (call.returned is not NotImplemented or isinstance(op, Primitive)) else None
     if rule is not None:
         in_place = twin is not None
-        if not (in_place and (rule.kernel or rule.via)):
+        if not (in_place and (rule.kernel or rule.via or always_varies(call))):
             return _by_rule(call, rule, choose(bind(rule, call), call, wants, in_place), plain, blind)
     if twin is not None:
         return _by_twin(op, twin)

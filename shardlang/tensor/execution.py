@@ -14,14 +14,17 @@ from shardlang import _torch
 from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
 from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, same_strides, substitute
+from shardlang.rules.determinism import always_varies
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
-from shardlang.tensor.actions import compute, move, run_local
+from shardlang.tensor.actions import compute, run_local
+from shardlang.tensor.borrowing import borrow
 from shardlang.tensor.held import Form, Held, dense_form, form_of, in_order
 from shardlang.tensor.keys import draw_key, is_random
 from shardlang.tensor.local_calls import local_call
 from shardlang.tensor.mirrors import mirror, wrote
+from shardlang.tensor.replicas import from_first_replica
 from shardlang.tensor.sharded import ShardedTensor, held_of, lend, require_shards, wrap
 from shardlang.tensor.task import Task
 
@@ -60,7 +63,7 @@ class _Placing:
             held = operands[i]
             key = (id(held.plain if i in self.plain else held), plan, lasting)
             if key not in done:  # the same tensor may be several operands
-                done[key] = mirror(held, plan) if lasting else move(held, plan, form, borrow=True)
+                done[key] = mirror(held, plan) if lasting else borrow(held, plan, form)
             operands[i] = done[key]
         return operands
 
@@ -105,7 +108,8 @@ class Run(_Placing):
             tuple(result.offset for result in call.results) if is_view(call.op) else None,
             frozenset(i for i, n in enumerate(fresh) if terms and terms[n] is None),
         )
-        self.direct = not (plain or self.moves or self.written or self.random or self.learn or fallback)
+        self.varies = always_varies(call)
+        self.direct = not (plain or self.moves or self.written or self.random or self.learn or fallback or self.varies)
 
     def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
         task = self.task
@@ -133,6 +137,8 @@ class Run(_Placing):
                 Result,
                 lambda _: None if next(places) in self.returns_arguments else next(results),
             )
+        if self.varies:
+            returned = substitute(returned, ShardedTensor, from_first_replica)
         for i in self.written:
             wrote(operands[i])
         if not self.returns_arguments:

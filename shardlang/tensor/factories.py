@@ -11,12 +11,12 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.rules.call import dense_stride
+from shardlang.runtime.devices import resolved
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import checks
 from shardlang.tensor.actions import compute
 from shardlang.tensor.held import Form, Held, dense_form, form_of
-from shardlang.tensor.placing import resolved
 from shardlang.tensor.primitive import primitive
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.task import LocalCall, Task

@@ -9,6 +9,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.rules.call import Call
+from shardlang.runtime.devices import generators
 from shardlang.tensor import watch
 from shardlang.tensor.held import Form
 
@@ -41,10 +42,11 @@ def is_random(call: Call) -> bool:
 
 def seeded(key: int, shard: int, device: torch.device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a kernel that draws for itself: alike on replicas, and independently on other shards."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed((key + shard * 0x9E3779B97F4A7C15) % (1 << 63))
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    for generator, _ in states:
+        generator.manual_seed((key + shard * 0x9E3779B97F4A7C15) % (1 << 63))
     try:
         return fn(*args, **kwargs)
     finally:
-        generator.set_state(state)
+        for generator, state in states:
+            generator.set_state(state)

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from shardlang.rules.call import Call, Operand, Result, leaves, substitute
+from shardlang.rules.determinism import is_users
 from shardlang.rules.placement import Site
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.reductions import identity
 from shardlang.tensor.keys import seeded
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.registry import KERNELS
+from shardlang.tensor.replicas import deterministically, must_be_deterministic
 from shardlang.tensor.task import LocalCall, Opaque, Slot
 
 
@@ -40,10 +42,12 @@ def local_call(call: Call, strategy: Strategy, blind: bool, random: bool, positi
                 args[place] = value
             else:
                 kwargs[name] = value
-        if rule.kernel and placement.split:
+        if rule.kernel and (placement.split or rule.always_kernel):
             fn, args = KERNELS[rule.kernel], [site, *args]
         mesh = placement.inputs[0].mesh
         shard_number = mesh.position([c * (a in placement.axes) for a, c in enumerate(mesh.coords(position))])
+    if must_be_deterministic(call, strategy):
+        fn, args = deterministically, [is_users(call), fn, *args]
     if random:
         args, kwargs = substitute((args, kwargs), torch.Generator, lambda _: None)
         fn, args = seeded, [Slot(next(scalars)), shard_number, call.operands[0].device, fn, *args]

@@ -21,6 +21,7 @@ from shardlang.rules.binding import Binding, bind
 from shardlang.rules.call import Call, Operand, Result, dense_stride
 from shardlang.rules.placement import Site, place
 from shardlang.rules.signature import Rule, Signature
+from shardlang.runtime.devices import generators
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import watch
@@ -90,15 +91,19 @@ class LocalOp:
         shards = arguments[: len(site.call.operands)]
         if site.idle:
             return self._idle(site, work, shards)
-        state = None if self._vetted else torch.get_rng_state()
+        # A thread that loads data may draw from the CPU's generator, so that one is only watched at first.
+        sources = generators(shards[0].device)[1 if self._vetted else 0 :]
+        states = [generator.get_state() for generator in sources]
         outputs = self._checked(site, work.on(site, shards))
-        if state is not None:
-            self._vet(state, work, site, outputs)
+        if not all(torch.equal(state, generator.get_state()) for state, generator in zip(states, sources, strict=True)):
+            raise ShardingError(f"{self.name} draws random numbers, which would depend on the specs: pass them in")
+        if not self._vetted:
+            self._vet(work, site, outputs)
         # A result may be an operand, or another result: each needs memory of its own.
-        taken, own = {shard.untyped_storage().data_ptr() for shard in shards}, []
+        taken, own = set(map(_torch.storage_id, shards)), []
         for out in outputs:
-            own.append(out.detach().clone() if out.untyped_storage().data_ptr() in taken else out.detach())
-            taken.add(out.untyped_storage().data_ptr())
+            own.append(out.detach().clone() if _torch.storage_id(out) in taken else out.detach())
+            taken.add(_torch.storage_id(out))
         return own
 
     def _idle(self, site: Site, work: Any, shards: Sequence[Tensor]) -> list[Tensor]:
@@ -132,10 +137,8 @@ class LocalOp:
                 )
         return outputs
 
-    def _vet(self, state: Tensor, work: Any, site: Site, outputs: Sequence[Tensor]) -> None:
-        """Refuse the two things that would go wrong in silence: hidden parameters, and hidden randomness."""
-        if not torch.equal(state, torch.get_rng_state()):
-            raise ShardingError(f"{self.name} draws random numbers, which would depend on the specs: pass them in")
+    def _vet(self, work: Any, site: Site, outputs: Sequence[Tensor]) -> None:
+        """Refuse a hidden parameter, whose gradient would be wrong in silence."""
         own = work.tapes[site.position][1] if isinstance(work, Taped) else []
         nodes, seen = [out.grad_fn for out in outputs if not isinstance(work, Gradient)], set()
         while nodes:

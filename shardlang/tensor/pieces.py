@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardlang import _torch
 from shardlang.core.cuts import axes_of, spread
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
@@ -99,9 +100,10 @@ def _unsized(spec: Spec) -> Spec:
 def _from_local(shards: Sequence[torch.Tensor], form: Form) -> ShardedTensor:
     seen, own = set(), []
     for shard, stride in zip(shards, form.local_strides, strict=True):
-        shard = in_order(shard.detach().resolve_conj().resolve_neg(), stride)
-        own.append(shard.clone() if shard.data_ptr() in seen else shard)  # replicas are written to one by one
-        seen.add(shard.data_ptr())
+        shard = in_order(shard.detach().resolve_conj().resolve_neg().to(form.device), stride)
+        start = _torch.storage_id(shard), shard.storage_offset()
+        own.append(shard.clone() if start in seen else shard)  # replicas are written to one by one
+        seen.add(start)
     return wrap(Held(form, own))
 
 

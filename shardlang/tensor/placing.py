@@ -13,7 +13,8 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec, resolve
 from shardlang.plans.planner import plan
-from shardlang.runtime.transport import DRY, Transport
+from shardlang.runtime.devices import resolved
+from shardlang.runtime.transport import DRY, SIMULATED, Transport
 from shardlang.tensor import checks, padding, watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.held import Form, Held, dense_form, form_of
@@ -50,8 +51,10 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
             raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
         if tensor.mesh == mesh or own is DRY:
             return _form(*asked, device, own)
-    if device.type != "meta" or source is not None:
+    if device.type != "meta":
         device = transport.device(mesh) or device
+    elif source is not None:  # the data comes from another rank
+        device = transport.device(mesh) or (device if transport is SIMULATED else torch.get_default_device())
     return _form(*asked, resolved(device), transport)
 
 
@@ -66,11 +69,6 @@ def _form(
     transport: Transport,
 ) -> Form:
     return dense_form(Layout(shape, spec, mesh, dtype), device, transport, like)
-
-
-def resolved(device: torch.device) -> torch.device:
-    """`device`, with the index that a tensor made there would report."""
-    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
 def relay(tensor: torch.Tensor, form: Form, source: int | None = None) -> ShardedTensor:

@@ -152,6 +152,9 @@ library.impl("set_.source_Storage_storage_offset", _set_storage, "PrivateUse1")
 library.impl(
     "set_.source_Storage", lambda x, data: _set_storage(x, data, 0, [data.nbytes() // x.itemsize]), "PrivateUse1"
 )
+# `Module.to` keeps tied weights tied only if it may assign `.data`, which it may between the CPU and CUDA.
+for _key in ("AutogradPrivateUse1", "PrivateUse1"):
+    library.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, _key)
 # PyTorch's own definitions of these leave them to the backend, or are slow.
 for _op in (aten.convolution, aten.convolution_backward, aten.native_layer_norm, aten.native_group_norm):
     library.impl(_op.default, _kernel_of(_op.default), "PrivateUse1")

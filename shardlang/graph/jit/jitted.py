@@ -18,6 +18,7 @@ from shardlang.graph.jit.running import Planned, signature
 from shardlang.graph.jit.simplify import simplify
 from shardlang.graph.jit.traces import Trace
 from shardlang.graph.jit.tracing import trace
+from shardlang.runtime.devices import autocast_kinds
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, watch
 
@@ -105,7 +106,7 @@ class Jitted:
 
 
 def _modes() -> tuple:
-    casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+    casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in autocast_kinds()]
     return torch.is_grad_enabled(), torch.get_default_dtype(), casts, dispatch.revision
 
 

@@ -25,7 +25,7 @@ from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, placing, watch
-from shardlang.tensor.actions import move
+from shardlang.tensor.borrowing import borrow
 from shardlang.tensor.decide import describe
 from shardlang.tensor.factories import allocate
 from shardlang.tensor.held import Form, dense_form
@@ -220,7 +220,7 @@ def _placed(op: Any, tensor: torch.Tensor, layout: Layout | None) -> torch.Tenso
         return tensor
     if is_view(op) or written_names(op) or (held.form.layout.pending and not layout.pending):
         return wrap(relaid(held, layout))
-    return wrap(move(held, plan_between(held.form.layout, layout), borrow=True))
+    return wrap(borrow(held, plan_between(held.form.layout, layout)))
 
 
 def _zeros(like: Like) -> torch.Tensor:

@@ -169,8 +169,8 @@ def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _check_apart(inputs: list[torch.Tensor], written: list[int]) -> None:
-    owners = [id(t._held.clock) if isinstance(t, ShardedTensor) else t.untyped_storage().data_ptr() for t in inputs]
-    if any(owners[i] and owners.count(owners[i]) > 1 for i in written):
+    owners = [id(t._held.clock) if isinstance(t, ShardedTensor) else _torch.storage_id(t) for t in inputs]
+    if any(inputs[i].numel() and owners.count(owners[i]) > 1 for i in written):
         raise ShardingError("a jitted function writes to an input that shares memory with another: clone one of them")
 
 

@@ -34,7 +34,8 @@ def _rule(call: Call, result_names: list[str]) -> Rule:
     whole = () if on_cpu and not call["is_causal"] else "q"
     # The backward kernel draws its mask again, which takes the forward kernel's shards.
     anchor = given.index("out") if call["dropout_p"] and "out" in given else None
-    return Rule(spell(inputs, outputs), whole=whole, anchor=anchor)
+    kernel = None if on_cpu else "attention"
+    return Rule(spell(inputs, outputs), whole=whole, anchor=anchor, kernel=kernel, always_kernel=True)
 
 
 @rule_for([f"_scaled_dot_product_{kernel}" for kernel in _KERNELS])

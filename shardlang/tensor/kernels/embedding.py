@@ -13,6 +13,7 @@ from shardlang.tensor import watch
 from shardlang.tensor.dispatch import execute
 from shardlang.tensor.kernels.indices import to_local
 from shardlang.tensor.registry import handler, kernel
+from shardlang.tensor.replicas import deterministically
 from shardlang.tensor.sharded import ShardedTensor
 
 Tensor = torch.Tensor
@@ -50,9 +51,10 @@ def add_rows_(total: Tensor, grad: Tensor, ids: Tensor, held: Holding, padding: 
     local = _own_rows(held, ids, padding).flatten()
     rows = local.sort().values
     places = torch.searchsorted(rows, local)
-    sums = aten.embedding_dense_backward(grad.reshape(len(local), -1), places, len(local), -1, by_frequency)
+    terms = grad.reshape(len(local), -1)
+    sums = deterministically(True, aten.embedding_dense_backward, terms, places, len(local), -1, by_frequency)
     sums.masked_fill_((rows == held.length).unsqueeze(1), 0)
-    return total.index_add_(0, rows.clamp(max=held.length - 1), sums)
+    return deterministically(True, total.index_add_, 0, rows.clamp(max=held.length - 1), sums)
 
 
 def add_rows(total: Tensor, *args: Any) -> Tensor:

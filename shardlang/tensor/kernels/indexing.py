@@ -20,6 +20,7 @@ def _own(site: Site, dim: int, index: Tensor) -> tuple[Tensor, Tensor | None]:
     held = site.placement.inputs[0].holdings(site.position)[dim]
     if not held.windows:
         return index, None
+    index = index.to(site.call.operands[0].device)  # a GPU's tensor may be indexed by a list or a CPU tensor
     if "indices" in site.call.named or "fill" in site.call.op.__name__:  # the ops that count back from the end
         index = torch.where(index < 0, index + held.size, index)
     return to_local(held, index)
@@ -73,4 +74,5 @@ def _put(op: Any, x: Tensor, indices: list[Any], values: Tensor, accumulate: boo
     if mask.shape != x.shape[used[0] : used[0] + mask.ndim]:
         return NotImplemented
     fill = aten.masked_fill if op is aten.index_put.default else aten.masked_fill_
+    mask = mask if mask.device == x.device else aten._to_copy(mask, device=x.device)
     return fill(x, mask.view([*mask.shape, *[1] * (x.ndim - used[0] - mask.ndim)]), values.view(()))

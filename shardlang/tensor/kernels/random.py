@@ -29,7 +29,7 @@ Transform = Callable[[Tensor], Tensor]  # from 64 random bits an element to the 
 aten = torch.ops.aten
 
 _GAMMA, _MIXERS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
-_BLOCK = {"cpu": 1 << 15, "cuda": 1 << 22}  # elements at a time, which bounds the scratch memory
+_CPU_BLOCK, _GPU_BLOCK = 1 << 15, 1 << 22  # elements at a time, which bounds the scratch memory
 
 
 def _signed(number: int) -> int:
@@ -49,7 +49,7 @@ def _mix(counter: Tensor) -> Tensor:
 
 def _fill_shard(shard: Tensor, key: int, layout: Layout, position: int, transform: Transform) -> None:
     holdings, strides = layout.holdings(position), dense_stride(layout.shape)
-    block = _BLOCK.get(shard.device.type, 1 << 20)
+    block = _CPU_BLOCK if shard.is_cpu else _GPU_BLOCK
 
     def fill(part: Tensor, starts: tuple[int, ...]) -> None:
         if part.numel() > block:

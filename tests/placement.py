@@ -1,0 +1,34 @@
+"""The device under test: `SHARDLANG_TEST_DEVICE` is "cpu" (the default), "away" (see `second_device`) or "cuda"."""
+
+import contextlib
+import os
+import sys
+
+import torch
+from torch.utils._device import DeviceContext
+
+DEVICE = os.environ.get("SHARDLANG_TEST_DEVICE") or "cpu"
+
+if DEVICE == "away":
+    import second_device  # noqa: F401
+elif DEVICE == "cuda":
+    assert torch.cuda.is_available(), "SHARDLANG_TEST_DEVICE=cuda needs a GPU, and a build of PyTorch with CUDA"
+    torch.backends.cudnn.allow_tf32 = False
+    # Ranks share GPUs. NCCL 2.30 allows that on request, and older ones if they take the ranks for different hosts.
+    os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_SOCKET_IFNAME="lo", NCCL_MAX_CTAS="2", NCCL_IB_DISABLE="1")
+    if "RANK" in os.environ:
+        os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
+
+
+class _DefaultDevice(DeviceContext):
+    """Like `with torch.device(...)`, but not for shardlang's own code, which must say where its tensors go."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("shardlang"):
+            return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def default_device(device):
+    unchanged = device == "cpu" and torch.get_default_device().type == "cpu"
+    return contextlib.nullcontext() if unchanged else _DefaultDevice(device)
