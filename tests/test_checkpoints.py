@@ -60,6 +60,11 @@ def test_the_first_releases_checkpoint_opens():
     exact(state, sample())
 
 
+def save_with_pytorch(state, folder):
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead takes a device with streams
+    dcp.save(state, storage_writer=writer)
+
+
 def test_pytorch_reads_ours_and_we_read_its(tmp_path):
     plain = {
         "qkv": torch.zeros(5, 36),
@@ -70,7 +75,7 @@ def test_pytorch_reads_ours_and_we_read_its(tmp_path):
     sl.save(sample(), tmp_path)
     dcp.load(plain, checkpoint_id=tmp_path)
     exact(plain, sample())
-    dcp.save(plain, checkpoint_id=tmp_path / "theirs")
+    save_with_pytorch(plain, tmp_path / "theirs")
     sl.load(state := sample(OTHER, 0), tmp_path / "theirs")
     exact(state, sample())
 
@@ -192,7 +197,7 @@ class Marker:
 def test_loading_runs_no_code(tmp_path):
     with pytest.raises(sl.ShardingError, match="running code"):
         sl.save({"step": Marker(tmp_path / "ran")}, tmp_path)
-    dcp.save({"step": Marker(tmp_path / "ran")}, checkpoint_id=tmp_path)
+    save_with_pytorch({"step": Marker(tmp_path / "ran")}, tmp_path)
     refused(tmp_path, "only code", {"step": 0})
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Marker(tmp_path / "ran")))
     refused(tmp_path, "runs no code", {"step": 0})

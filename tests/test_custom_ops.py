@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import numbered, same
+from placement import DEVICE
 from torch import nn
 
 import shardlang as sl
@@ -60,7 +61,7 @@ scaled.register_fake(lambda x, weight: x * weight)
     ],
 )
 def test_values_and_gradients_under_every_strategy(op, args):
-    testing.check_op(op, *(torch.randn(arg) if isinstance(arg, tuple) else arg for arg in args))
+    testing.check_op(op, *(torch.randn(arg) if isinstance(arg, tuple) else arg.to(DEVICE) for arg in args))
 
 
 def test_a_missing_index_leaves_a_sum_pending():
@@ -93,7 +94,7 @@ def test_an_override_is_for_sharded_tensors_and_can_be_undone(target):
     op.restore()
     same(during, (x + 1, F.gelu(x)))
     same(F.gelu(sl.shard(x, "S0R", MESH)), F.gelu(x))
-    assert not torch.overrides.has_torch_function((during[0],))
+    assert torch.overrides.has_torch_function((during[0],)) == torch.overrides.has_torch_function((x,))
 
 
 def test_an_override_of_the_cheapest_op_is_not_passed_over():

@@ -1,6 +1,7 @@
 """Every op of the device: check the operands, run the CPU's kernel on the same memory, and relabel the results."""
 
 import contextlib
+import functools
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -48,6 +49,10 @@ def _storage(tensor, storages):
     for storage in storages:
         if storage.host is host and storage.nbytes() == host.nbytes():
             return storage
+    return _over(host)
+
+
+def _over(host):
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), AWAY, host.nbytes())
     storage.host = host
     return storage
@@ -72,7 +77,7 @@ def run(op, *args, **kwargs):
         hosts = {id(tensor): on_host(tensor) for tensor in own}
         args, kwargs = tree_map(lambda v: CPU if _is_away(v) else hosts.get(id(v), v), (args, kwargs))
         with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
-            result = op(*args, **kwargs)
+            result = op(*_with_wrapped_numbers(op, args), **kwargs)
         if _adds_in_any_order(op, args, kwargs):
             _round_differently(result)
         storages = [tensor.untyped_storage() for tensor in own]
@@ -82,6 +87,19 @@ def run(op, *args, **kwargs):
                 _point(tensor, _storage(host, storages), host)
         given = {id(hosts[id(tensor)]): tensor for tensor in own}
         return tree_map(lambda v: given[id(v)] if id(v) in given else on_device(v, storages), result)
+
+
+def _with_wrapped_numbers(op, args):
+    """A number that C++ had wrapped in a tensor reaches Python as a number again, which most ops refuse."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+    beside = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+    return [
+        torch.tensor(arg, dtype=torch.result_type(beside, arg))
+        if isinstance(arg, int | float | complex) and str(formal.type) == "Tensor"
+        else arg
+        for arg, formal in zip(args, op._schema.arguments, strict=False)
+    ]
 
 
 def _is_away(value):
@@ -141,6 +159,13 @@ def _set_storage(tensor, storage, offset, size, stride=()):
         return _point(tensor, storage, like)
 
 
+def _in_low_precision(op, *args, **kwargs):
+    dtype = torch.get_autocast_dtype(AWAY.type)
+    with torch._C._DisableAutocast():
+        casts = (arg.to(dtype) if getattr(arg, "dtype", None) == torch.float32 else arg for arg in args)
+        return op(*casts, **kwargs)
+
+
 def _kernel_of(op):
     return lambda *args, **kwargs: run(op, *args, **kwargs)
 
@@ -155,6 +180,21 @@ library.impl(
 # `Module.to` keeps tied weights tied only if it may assign `.data`, which it may between the CPU and CUDA.
 for _key in ("AutogradPrivateUse1", "PrivateUse1"):
     library.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, _key)
-# PyTorch's own definitions of these leave them to the backend, or are slow.
+# PyTorch's own definitions of the first four leave them to the backend, or are slow. `torch.tensor` calls the rest
+# under a dispatch mode, where PyTorch finds no fallback.
 for _op in (aten.convolution, aten.convolution_backward, aten.native_layer_norm, aten.native_group_norm):
     library.impl(_op.default, _kernel_of(_op.default), "PrivateUse1")
+for _op in (aten.empty.memory_format, aten.empty_strided.default):
+    library.impl(_op, _kernel_of(_op), "PrivateUse1")
+# The CPU's kernels of these views touch no data.
+for _op in (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.view_as_real, aten.view_as_complex):
+    library.impl(_op.default, functools.partial(_op.default._op_dk, torch._C.DispatchKey.CPU), "PrivateUse1")
+
+_everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for _op in (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.conv2d, aten.scaled_dot_product_attention):
+    library.impl(_op.default, functools.partial(_in_low_precision, _op.default), "AutocastPrivateUse1")
+
+# PyTorch would copy a storage with the device's allocator, and it has none.
+_clone_storage, _storage_to_cpu = torch.UntypedStorage.clone, torch.UntypedStorage.cpu
+torch.UntypedStorage.clone = lambda s: _over(s.host.clone()) if s.device == AWAY else _clone_storage(s)
+torch.UntypedStorage.cpu = lambda s: s.host.clone() if s.device == AWAY else _storage_to_cpu(s)
