@@ -1,7 +1,9 @@
 """Fine-tune an unedited GPT-2 over a (data, tensor) mesh, beside one process doing the same.
 
 python examples/finetune_gpt2.py                        starts 4 local ranks
-torchrun --nproc-per-node 4 examples/finetune_gpt2.py   joins torchrun's
+torchrun --nproc-per-node 4 examples/finetune_gpt2.py   joins torchrun's, or those of srun or mpirun
+
+The model is built on the CPU and no device is named: each rank uses its GPU, if it has one.
 """
 
 import argparse
@@ -51,6 +53,15 @@ def train_step(model, optimizer, batch):
     return loss.item(), norm.item()
 
 
+@torch.no_grad()
+def evaluate(model, tokenizer, batch, place):
+    """The loss on `batch`, and the greedy continuation of a prompt. `place` puts a tensor where the model wants it."""
+    loss = model.eval()(**{name: place(x) for name, x in batch.items()}, use_cache=False).loss.item()
+    prompt = tokenizer("A class definition", return_tensors="pt").to(model.device)
+    ids = model.generate(**prompt, max_new_tokens=8, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+    return loss, tokenizer.decode(ids[0].tolist())
+
+
 def train(options):
     mesh = sl.Mesh(options.mesh, names=("data", "tensor"))
     say = print if sl.rank() == 0 else lambda *args, **kwargs: None
@@ -90,8 +101,15 @@ def train(options):
         say(line, flush=True)
         if step == options.steps:
             say(f"\nThe last step, with {sum(node.fallback for node in graph.nodes)} gather fallbacks:\n{graph}")
-    if twin and not agree:
-        raise SystemExit("The losses or the gradient norms differ from one process's by more than 1e-3.")
+
+    unseen = batch_for(0, tokenizer, options.rows, options.length)
+    loss, text = evaluate(model, tokenizer, unseen, lambda x: sl.shard(x, "S0R", mesh))
+    say(f"\nevaluation loss {loss:.6f}  {text!r}")
+    if twin:
+        expected = evaluate(twin, tokenizer, unseen, lambda x: x)
+        say("one process:    {:.6f}  {!r}".format(*expected))
+        if not agree or abs(loss - expected[0]) > 1e-3 * expected[0] or text != expected[1]:
+            raise SystemExit("The text differs from one process's, or a loss or a gradient norm by more than 1e-3.")
 
 
 def main():
@@ -106,7 +124,8 @@ def main():
     parser.add_argument("--jit", action="store_true", help="plan the whole step, and run it without dispatch")
     parser.add_argument("--checkpoint", help="save here after each step, and resume from here")
     options = parser.parse_args()
-    if "RANK" in os.environ:
+    sl.rank()  # joins the job, if a launcher started this process
+    if torch.distributed.is_initialized():
         train(options)
     else:
         sl.launch(train, options.mesh[0] * options.mesh[1], options)

@@ -1,5 +1,6 @@
 """Comparing with plain PyTorch, and running many tests in one launch of real ranks."""
 
+import contextlib
 import functools
 import os
 import traceback
@@ -45,6 +46,21 @@ def gradients(module):
 def written():
     """The bytes that this process has written, to sockets among the rest."""
     return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+
+@contextlib.contextmanager
+def no_host_reads():
+    """Fails if the block makes the host wait for the device."""
+    if DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        before = torch.away.host_reads
+        yield
+        assert torch.away.host_reads == before
 
 
 class Ranks:

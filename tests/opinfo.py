@@ -70,9 +70,8 @@ def run(op, sample, place):
     grads = []
     if live and inputs:
         generator = torch.Generator().manual_seed(1)
-        weights = [
-            place(torch.randn(t.shape, dtype=t.dtype, generator=generator, device="cpu").to(t.device)) for t in live
-        ]
+        drawn = [torch.randn(t.shape, dtype=t.dtype, generator=generator, device="cpu").to(t.device) for t in live]
+        weights = list(map(place, drawn))
         grads = torch.autograd.grad(live, inputs, weights, allow_unused=True)
     with torch.no_grad():
         return [whole(value) for value in tree_leaves((outputs, list(made.values()), grads))]

@@ -23,10 +23,14 @@ elif DEVICE == "cuda":
 class _DefaultDevice(DeviceContext):
     """Like `with torch.device(...)`, but not for shardlang's own code, which must say where its tensors go."""
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("shardlang"):
-            return func(*args, **kwargs or {})
-        return super().__torch_function__(func, types, args, kwargs)
+    @property
+    def device(self):
+        ours = sys._getframe(2).f_globals.get("__name__", "").startswith("shardlang")
+        return None if ours and sys._getframe(1).f_code.co_name == "__torch_function__" else self._device
+
+    @device.setter
+    def device(self, device):
+        self._device = device
 
 
 def default_device(device):

@@ -22,6 +22,7 @@ import transformers
 from helpers import ROOT, Ranks, exact, numbered, same
 from hypothesis import given
 from hypothesis import strategies as st
+from placement import default_device
 from torch import nn
 
 import shardlang as sl
@@ -310,4 +311,5 @@ def test_a_hugging_face_folder_loads_into_a_meta_model_and_an_export_opens(size,
     assert model.lm_head.weight is model.transformer.wte.weight
     sl.save(model, tmp_path / "out" / "model.safetensors")
     model.config.save_pretrained(tmp_path / "out")
-    exact(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out").state_dict(), plain.state_dict())
+    with default_device("cpu"):
+        exact(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out").state_dict(), plain.state_dict())

@@ -3,15 +3,16 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from conftest import LONG
 from helpers import ROOT
+from jobs import free_port
 
 
 def command(name, *arguments):
@@ -46,15 +47,16 @@ def test_an_example(name, expected):
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
     torch.manual_seed(0)
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, n_head=3)).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=257, n_layer=1, n_embd=24, n_head=3, bos_token_id=256, eos_token_id=256)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    # One token a byte, so that nothing is downloaded.
+    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    transformers.GPT2Tokenizer({token: i for i, token in enumerate(alphabet)}, []).save_pretrained(folder)
     return ["--model", folder, "--lr", "1e-2"]
 
 
 def test_gpt2_under_two_torchrun_nodes_and_jit_equals_one_process(tiny):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        options = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
+    options = f"--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     script = command("finetune_gpt2.py", *tiny, "--jit", "--steps", 3)[1:]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
     nodes = [

@@ -8,6 +8,7 @@ import torch
 from helpers import exact, gradients, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import shardlang as sl
 from shardlang import testing
@@ -104,6 +105,7 @@ def test_generate_gives_one_devices_text(name):
         exact(*(m.generate(ids, max_new_tokens=5, do_sample=False, **options) for m in (model, plain)))
 
 
+@sdpa_kernel(SDPBackend.MATH)  # a GPU's fused attention draws its mask shard by shard
 def test_dropout_gives_one_result_under_every_plan():
     found = []
     for tensor, fully_sharded, rows in PLANS.values():

@@ -31,7 +31,10 @@ class Scopes:
         self.forced: Scope | None = None  # set while a traced op is replayed
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._stack: list[str] = []
-        self._forward: dict[int, Scope] = {}
+        self._forward: dict[int, Scope] = {}  # by the number of autograd's node
+        # A reentrant checkpoint makes nodes during one backward pass, and runs them in another. On a GPU it does so
+        # on backward's thread, whose numbers may be those of other nodes.
+        self._recomputed: dict[int, tuple[int, Scope]] = {}
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -46,11 +49,19 @@ class Scopes:
             return self.forced
         node = _torch.backward_node()
         if node is not None and not self._stack:
-            return self._forward.get(_torch.node_number(node), Scope(line=user_line()))._replace(backward=True)
+            return (self._made_by(_torch.node_number(node)) or Scope(line=user_line()))._replace(backward=True)
         scope = Scope(self._stack[-1] if self._stack else "", user_line(), node is not None)
-        if torch.is_grad_enabled() or node is None:
-            self._forward.setdefault(_torch.next_node_number() - 1, scope)
+        number = _torch.next_node_number() - 1
+        if node is None:
+            self._recomputed.clear()
+            self._forward.setdefault(number, scope)
+        elif torch.is_grad_enabled():
+            self._recomputed.setdefault(number, (_torch.backward_id(), scope))
         return scope
+
+    def _made_by(self, number: int) -> Scope | None:
+        made_in, scope = self._recomputed.get(number, (None, None))
+        return scope if scope and made_in != _torch.backward_id() else self._forward.get(number)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if module not in self._paths:

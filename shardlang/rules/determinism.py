@@ -6,7 +6,7 @@ The lists follow the documentation of `torch.use_deterministic_algorithms`.
 from __future__ import annotations
 
 from shardlang import _torch
-from shardlang.rules.call import Call, Result, leaves_of
+from shardlang.rules.call import Call
 
 # These have a deterministic kernel too.
 _ON_REQUEST = """
@@ -24,7 +24,7 @@ _NEVER = """
     upsample_linear1d_backward upsample_bilinear2d_backward upsample_bilinear2d_aa_backward
     upsample_bicubic2d_backward upsample_bicubic2d_aa_backward upsample_trilinear3d_backward
     nll_loss2d_forward ctc_loss_backward embedding_bag_backward embedding_bag_dense_backward
-    put index_reduce histc bincount median nanmedian kthvalue cumsum
+    put index_reduce bincount median nanmedian kthvalue cumsum
     scaled_dot_product_cudnn_attention_backward
 """
 
@@ -54,6 +54,8 @@ def always_varies(call: Call) -> bool:
     name = _name(call)
     if not _on_gpu(call) or is_users(call):
         return False
-    if name == "cumsum":  # whole numbers add up exactly
-        return any(r.dtype.is_floating_point or r.dtype.is_complex for r in leaves_of(call.returned, Result))
-    return name in _NEVER.split() or (name.startswith("scatter") and call.get("reduce") in ("prod", "multiply"))
+    if name not in _NEVER.split() and call.get("reduce") not in ("prod", "multiply"):
+        return False
+    dtypes = [result.dtype for result in call.results] or [operand.dtype for operand in call.operands]
+    picks_a_tie = name in ("median", "nanmedian", "kthvalue")
+    return picks_a_tie or any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)  # integers are exact

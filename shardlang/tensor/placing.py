@@ -45,17 +45,16 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
     asked = (tensor.shape, tensor.stride(), tensor.dtype, resolve(spec, mesh), mesh)
     if source is not None and (isinstance(tensor, ShardedTensor) or source not in mesh.positions):
         raise ShardingError(f"source={source} must be a rank of {mesh!r} that has the whole, plain tensor")
-    if isinstance(tensor, ShardedTensor):
-        own = tensor._held.form.transport
-        if own is not transport and own is not DRY:
-            raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
-        if tensor.mesh == mesh or own is DRY:
-            return _form(*asked, device, own)
+    own = tensor._held.form.transport if isinstance(tensor, ShardedTensor) else transport
+    if own is not transport and own is not DRY:
+        raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
+    if isinstance(tensor, ShardedTensor) and (tensor.mesh == mesh or (own is DRY and not watch.tracing())):
+        return _form(*asked, device, own)
     if device.type != "meta":
         device = transport.device(mesh) or device
     elif source is not None:  # the data comes from another rank
         device = transport.device(mesh) or (device if transport is SIMULATED else torch.get_default_device())
-    return _form(*asked, resolved(device), transport)
+    return _form(*asked, resolved(device), own)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,6 +7,9 @@ Its tensors are ordinary `torch.Tensor`s over CPU memory, and its arithmetic is 
 - Its scatters add in no fixed order, unless PyTorch is told to be deterministic.
 - Its attention kernels take, check and return what CUDA's do (`attention`).
 - Its collectives run behind the host's back, have no tags, and end only when aborted (`collectives`).
+
+One limit is PyTorch's: on a device that is written in Python, an exception that leaves a dispatched op
+during backward aborts the process. One that leaves a `torch.autograd.Function` is raised as usual.
 """
 
 from second_device import attention, collectives, kernels

@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from second_device.kernels import as_kernel, library, on_device, on_host
+from second_device.kernels import as_kernel, library, on_device, on_host, round_differently
 from second_device.runtime import AWAY, runtime
 
 aten = torch.ops.aten
@@ -86,7 +86,7 @@ def _forward(query, key, value, mask, dropout, causal, scale, aligned_rows=False
         return on_device(out), on_device(total.contiguous()), on_device(seed)
 
 
-def _backward(grad, query, key, value, mask, out, total, seed, dropout, causal, scale, aligned_rows=False):
+def _backward(grad, query, key, value, mask, out, total, seed, dropout, causal, scale, atomic, aligned_rows=False):
     _check((query, key, value, out), mask, aligned_rows)
     with as_kernel():
         q, k, v, mask, scale = _floats(query, key, value, mask, scale)
@@ -96,7 +96,13 @@ def _backward(grad, query, key, value, mask, out, total, seed, dropout, causal, 
         slope = weights * (grad @ v.mT * factor - (grad * on_host(out)).sum(-1, keepdim=True))
         by_key = (slope.mT @ q * scale, (weights * factor).mT @ grad)
         grads = [slope @ k * scale, *(x.unflatten(1, (key.shape[1], -1)).sum(2) for x in by_key), slope]
+        if atomic:
+            round_differently(grads[0])
         return [on_device(x.to(query.dtype)) for x in grads]
+
+
+def _may_vary():
+    return torch.get_deterministic_debug_mode() != 2
 
 
 def _cudnn(q, k, v, mask, compute_log_sumexp, dropout=0.0, causal=False, debug=False, *, scale=None):
@@ -106,7 +112,7 @@ def _cudnn(q, k, v, mask, compute_log_sumexp, dropout=0.0, causal=False, debug=F
 
 
 def _cudnn_backward(grad, q, k, v, out, total, seed, offset, mask, *rest, scale=None):
-    return tuple(_backward(grad, q, k, v, mask, out, total, seed, *rest[-2:], scale)[:3])
+    return tuple(_backward(grad, q, k, v, mask, out, total, seed, *rest[-2:], scale, atomic=True)[:3])
 
 
 def _flash(q, k, v, dropout=0.0, causal=False, debug=False, *, scale=None):
@@ -117,7 +123,8 @@ def _flash(q, k, v, dropout=0.0, causal=False, debug=False, *, scale=None):
 
 def _flash_backward(grad, q, k, v, out, total, *rest, scale=None):
     dropout, causal, state, _ = rest[-4:]
-    return tuple(_backward(grad, q, k, v, None, out, total, state.view(torch.int64), dropout, causal, scale)[:3])
+    seed = state.view(torch.int64)
+    return tuple(_backward(grad, q, k, v, None, out, total, seed, dropout, causal, scale, _may_vary())[:3])
 
 
 def _efficient(q, k, v, mask, compute_log_sumexp, dropout=0.0, causal=False, *, scale=None):
@@ -128,7 +135,7 @@ def _efficient(q, k, v, mask, compute_log_sumexp, dropout=0.0, causal=False, *, 
 
 
 def _efficient_backward(grad, q, k, v, mask, out, total, seed, offset, dropout, wanted, causal=False, *, scale=None):
-    *grads, slope = _backward(grad, q, k, v, mask, out, total, seed, dropout, causal, scale, aligned_rows=True)
+    *grads, slope = _backward(grad, q, k, v, mask, out, total, seed, dropout, causal, scale, _may_vary(), True)
     return *grads, F.pad(slope, (0, -k.shape[2] % 16))[..., : k.shape[2]] if wanted[3] else None
 
 

@@ -142,7 +142,7 @@ class Group(dist.ProcessGroup):
     def allgather(self, outputs, tensors, options):
         return self.host.allgather(outputs, tensors, options)
 
-    def barrier(self, options=None):
+    def barrier(self, opts=None):
         return self.host.barrier()
 
     def shutdown(self):

@@ -79,7 +79,7 @@ def run(op, *args, **kwargs):
         with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
             result = op(*_with_wrapped_numbers(op, args), **kwargs)
         if _adds_in_any_order(op, args, kwargs):
-            _round_differently(result)
+            round_differently(result)
         storages = [tensor.untyped_storage() for tensor in own]
         for tensor in own if op._schema.is_mutable else ():  # it may have been resized
             host = hosts[id(tensor)]
@@ -138,7 +138,7 @@ def _adds_in_any_order(op, args, kwargs):
     return atomic or op.overloadpacket in NEVER_DETERMINISTIC
 
 
-def _round_differently(result):
+def round_differently(result):
     """Change the last bit of half the elements. Whole numbers add up exactly in any order."""
     if result.is_floating_point():
         chosen = (torch.rand(result.shape, generator=_disorder) < 0.5) & (result != result.round())
@@ -186,6 +186,7 @@ for _op in (aten.convolution, aten.convolution_backward, aten.native_layer_norm,
     library.impl(_op.default, _kernel_of(_op.default), "PrivateUse1")
 for _op in (aten.empty.memory_format, aten.empty_strided.default):
     library.impl(_op, _kernel_of(_op), "PrivateUse1")
+library.impl("histc", lambda x, *options: run(aten.histc.default, x.double(), *options).to(x.dtype), "PrivateUse1")
 # The CPU's kernels of these views touch no data.
 for _op in (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.view_as_real, aten.view_as_complex):
     library.impl(_op.default, functools.partial(_op.default._op_dk, torch._C.DispatchKey.CPU), "PrivateUse1")

@@ -1,0 +1,59 @@
+"""On NCCL a wait returns at once, and nothing notices a lost peer. Faults still end the job promptly, with the cause."""
+
+import re
+
+import pytest
+import test_faults
+from jobs import run_ranks, srun
+
+import shardlang as sl
+
+SCRIPT = """
+import os, signal, sys, time, placement, shardlang as sl
+
+x = sl.ones((8, 2), "S0R", sl.Mesh(2))
+for step in range(3):
+    if (step, sl.rank()) == (2, {rank}):
+        {fault}
+    print("sum", x.full().sum().item(), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "cause"),
+    [
+        (1, "raise KeyError('no such batch')", r"rank 1 raised KeyError at .*:7: 'no such batch'"),
+        (0, "raise KeyError('no such batch')", r"rank 0 raised KeyError at .*:7: 'no such batch'"),
+        (1, "sys.exit(3)", r"rank 1 ended without taking step 3 .*:8"),
+        (0, "os.kill(os.getpid(), signal.SIGKILL)", r"rank 0 was killed, or lost its connection, before step 3"),
+    ],
+)
+def test_with_no_launcher_to_stop_it_the_peer_ends_with_the_cause(rank, fault, cause, tmp_path):
+    ranks = run_ranks(SCRIPT.format(rank=rank, fault=fault), srun(2), tmp_path, SHARDLANG_TIMEOUT="600")
+    peer = ranks[1 - rank]
+    assert ranks[rank].returncode and peer.returncode and re.search(cause, peer.stderr), peer.stderr
+    assert peer.stdout.split() == ["sum", "16.0"] * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (test_faults.short_batch, r"disagree at step 3\n.*rank 0: \(8, 2\).*\n.*rank 1: \(6, 2\)"),
+        (test_faults.stalled, r"(?s)rank 1 did not reach step 3 .*test_faults\.py:\d+.*SHARDLANG_TIMEOUT is 15 s"),
+    ],
+)
+def test_launch_reports_a_step_that_cannot_finish(fault, cause, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDLANG_TIMEOUT", "15")
+    with pytest.raises(sl.RankError, match=cause):
+        sl.launch(test_faults.train, 2, fault, tmp_path, timeout=120)
+
+
+def test_more_ranks_than_devices_is_not_silent(tmp_path):
+    script = """
+import os, placement, shardlang as sl
+for name in ("NCCL_MULTI_RANK_GPU_ENABLE", "NCCL_HOSTID"):
+    os.environ.pop(name, None)
+print(sl.device(sl.Mesh(2)), sl.ones((4,), "S0", sl.Mesh(2)).sum().item())
+"""
+    for rank in run_ranks(script, srun(2), tmp_path, AWAY_DEVICE_UUID="one", CUDA_VISIBLE_DEVICES="0"):
+        assert rank.stdout.split() == ["cpu", "4.0"] and "only 1 of its 2 ranks can have one" in rank.stderr
