@@ -71,7 +71,8 @@ def train(options):
 
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], options.dropout)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, **dropout).train()
+    # Kernels from the hub read a tensor's memory directly, so they cannot take a sharded one.
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False, **dropout).train()
     resuming = options.checkpoint is not None and os.path.exists(os.path.join(options.checkpoint, ".metadata"))
     # One process draws other dropout masks, so it is only a yardstick without them.
     twin = copy.deepcopy(model) if sl.rank() == 0 and not options.dropout and not resuming else None

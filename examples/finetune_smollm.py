@@ -33,7 +33,9 @@ def run(options):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(sl.device(mesh))
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_kernels=False).to(
+        sl.device(mesh)
+    )
     twin = copy.deepcopy(model) if sl.rank() == 0 else None
     sl.shard_module(model, sl.recipes.llama(model.config, tensor="tp"), mesh)
 

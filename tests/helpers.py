@@ -77,7 +77,7 @@ class Ranks:
 
         def test():
             failures = [f"rank {rank}: {r[case.__name__]}" for rank, r in enumerate(self.results) if r[case.__name__]]
-            assert not failures, failures[0]
+            assert not failures, "\n".join(failures)
 
         return test
 

@@ -15,12 +15,17 @@ import traceback
 import warnings
 from pathlib import Path
 
+import hypothesis
 import torch
 from placement import DEVICE
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import shardlang as sl
+
+_profile = hypothesis.settings.get_current_profile_name()
+from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
+
+hypothesis.settings.load_profile(_profile)  # that import loads PyTorch's own, which is short and not seeded
 
 MESH = sl.Mesh((2, 3), simulate=True)
 SAMPLES = 12

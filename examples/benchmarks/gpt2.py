@@ -12,7 +12,9 @@ RACES = [((2, 2), "DTensor"), ((1, 2), "Megatron")]
 
 def pretrained():
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(DEVICE).eval()
+    return (
+        transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_kernels=False).to(DEVICE).eval()
+    )
 
 
 def ours(model, mesh, wrap):

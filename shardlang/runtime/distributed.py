@@ -80,11 +80,11 @@ class Distributed(Transport):
     def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
         return self.agreement.draw(mesh, key, torch.initial_seed() if steady else None)
 
-    def start(self, step: Ticket, request: Swap | Collective) -> Wait:
+    def start(self, step: Ticket | None, request: Swap | Collective) -> Wait:
+        if step is None:  # this rank is not in the step's meshes
+            return lambda: []
         if isinstance(request, Swap):
             return self._swap(step, step.next_tag(), request)
-        if not request.data:
-            return lambda: []
         home = request.data[0].device
         data = request.data[0].to(self._carrier(home)).contiguous()
         if data.device.type in self.native and request.mesh.size == self.size:

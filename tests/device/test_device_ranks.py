@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import test_fused_attention
 import test_jit
 import test_ranks
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import Ranks, exact, no_host_reads, numbered
 from placement import DEVICE
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 import shardlang as sl
 from shardlang.runtime import job
@@ -107,7 +108,7 @@ def test_ranks_that_disagree_on_the_device_are_told():
 
 @two
 def test_the_full_check_lets_attention_keep_a_seed_for_each_shard():
-    for kernel in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+    for kernel in test_fused_attention.KERNELS:
         q = sl.randn((2, 2, 8, 16), "S0RRR", sl.Mesh(2), dtype=torch.float16, requires_grad=True)
         with sdpa_kernel(kernel):
             F.scaled_dot_product_attention(q, q, q, dropout_p=0.5).sum().backward()
