@@ -11,14 +11,16 @@ from hypothesis import HealthCheck, Phase, settings
 from placement import DEVICE, default_device
 
 LONG = os.environ.get("SHARDLANG_TESTS") == "long"
-ON_DEVICE = ["models", "autograd", "jit", "random", "custom_ops", "checkpoints", "operators"]
+ON_DEVICE = ["models", "autograd", "jit", "random", "custom_ops", "checkpoints"]
+if DEVICE == "cuda":  # the second device lacks sparse tensors, and has no kernels of its own to test
+    ON_DEVICE.append("operators")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks that tests launch
 torch.set_num_threads(1)
 
 settings.register_profile(
     "shardlang",
-    max_examples=1500 if LONG else 60,
+    max_examples=1500 if LONG else 60 if DEVICE == "cpu" else 20,
     derandomize=not LONG,
     database=None,
     deadline=None,

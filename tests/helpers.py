@@ -75,6 +75,7 @@ class Ranks:
     def __call__(self, case):
         self.cases[case.__name__] = case
 
+        @pytest.mark.xdist_group(f"{case.__module__}-{self.count}")
         def test():
             failures = [f"rank {rank}: {r[case.__name__]}" for rank, r in enumerate(self.results) if r[case.__name__]]
             assert not failures, "\n".join(failures)

@@ -1,11 +1,8 @@
-"""CUDA and NCCL. The rules of the ops that only CUDA dispatches are also tested without a GPU, on no data."""
+"""The rules of the ops that only CUDA dispatches, on no data. `tests/device` runs them on a device."""
 
-import copy
-
-import models
 import pytest
 import torch
-from helpers import exact, gradients, numbered, same
+from helpers import exact, numbered
 
 import shardlang as sl
 from shardlang.runtime.job import transport_for
@@ -13,8 +10,6 @@ from shardlang.runtime.transport import Collective
 
 aten = torch.ops.aten
 MESH = sl.Mesh((2, 2), simulate=True)
-GPUS = torch.cuda.device_count()
-needs_gpu = pytest.mark.skipif(GPUS < 1, reason="needs a GPU")
 
 
 def meta(shape, spec):
@@ -47,24 +42,6 @@ def test_cuda_dropout_and_rms_norm_run_in_place(op):
         assert out.spec == torch.autograd.grad(out, x, torch.ones_like(out))[0].spec == x.spec
 
 
-def train(mesh, name, compiled):
-    plain, batch = models.build(name).cuda(), {k: x.cuda() for k, x in models.batch(name).items()}
-    model = sl.shard_module(copy.deepcopy(plain), sl.recipes.specs_for(plain.config, 1, 0), mesh)
-    (sl.jit(model) if compiled else model)(**{k: sl.shard(x, "S0R", mesh) for k, x in batch.items()}).loss.backward()
-    plain(**batch).loss.backward()
-    same(gradients(model), gradients(plain), rtol=1e-2, atol=1e-4)
-    for module in (model, plain):
-        torch.optim.AdamW(module.parameters(), fused=True, eps=1e-2).step()
-    same(model.state_dict(), plain.state_dict(), rtol=1e-2, atol=1e-4)
-
-
-@needs_gpu
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
-def test_a_simulated_mesh_on_cuda(name, compiled):
-    train(MESH, name, compiled)
-
-
 def each_primitive():
     mesh = sl.Mesh(1)
     transport, device = transport_for(mesh), sl.device(mesh)
@@ -82,13 +59,6 @@ def each_primitive():
     return device.type
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_each_primitive_on_a_group_of_one(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert sl.launch(each_primitive, 1, timeout=200) == [device]
-
-
-@pytest.mark.skipif(GPUS < 4, reason="needs 4 GPUs")
-def test_four_nccl_ranks():
-    sl.launch(lambda: [train(sl.Mesh((2, 2)), "gpt2", compiled) for compiled in (False, True)], 4, timeout=400)
+def test_each_primitive_on_a_group_of_one(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert sl.launch(each_primitive, 1, timeout=200) == ["cpu"]

@@ -1,12 +1,13 @@
-"""A seeded slice of PyTorch's operator database; all of it in the long profile."""
+"""A seeded slice of PyTorch's operator database; all of it in the long profile, and on a GPU."""
 
 import random
 
 import opinfo
 import pytest
 from conftest import LONG
+from placement import DEVICE
 
-CHOSEN = opinfo.op_db if LONG else random.Random(0).sample(opinfo.op_db, 150)
+CHOSEN = opinfo.op_db if LONG or DEVICE == "cuda" else random.Random(0).sample(opinfo.op_db, 150)
 
 
 @pytest.mark.parametrize("op", CHOSEN, ids=opinfo.name_of)

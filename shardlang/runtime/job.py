@@ -65,7 +65,8 @@ def rank() -> int:
 
 def device(mesh: Mesh) -> torch.device:
     """The device of this process's shards on `mesh`, which is where plain operands belong."""
-    return transport_for(mesh).device(mesh) or torch.get_default_device()
+    transport, default = transport_for(mesh), torch.get_default_device()
+    return transport.device(mesh) or (devices.CPU if default.type == "meta" and transport is not SIMULATED else default)
 
 
 def current() -> Distributed:

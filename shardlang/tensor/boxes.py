@@ -15,6 +15,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
 from shardlang.core.spec import Spec
 from shardlang.plans.steps import Exchange, Plan
+from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
 from shardlang.tensor import checks
 from shardlang.tensor.actions import start
@@ -45,6 +46,7 @@ class _Box(NamedTuple):
     sizes: Sequence[int]
     dtype: str
     requires_grad: bool
+    device: str
 
     def __str__(self) -> str:
         return f"rank {self.rank}'s box {_span(self.offsets, np.add(self.offsets, self.sizes))}"
@@ -56,18 +58,26 @@ def from_shards(shards: Iterable[Shard], shape: Sequence[int], spec: Spec | str,
     if not all(isinstance(s, Shard) and not isinstance(s.tensor, ShardedTensor) for s in shards):
         raise TypeError("from_shards takes a list of Shard(tensor, offsets), with plain tensors")
     layout = Layout(shape, spec, mesh)
-    own = [[s.offsets, s.tensor.shape, str(s.tensor.dtype), s.tensor.requires_grad] for s in shards]
+    own = list(map(_described, shards))
     shared = transport.share(mesh, f"from_shards as {layout!r}", lambda: own) or [own]
     boxes = [_Box(rank, *row) for rank, rows in zip(sorted(mesh.ranks), shared, strict=False) for row in rows]
     _check_tiling(boxes, layout.shape)
     dtype = getattr(torch, boxes[0].dtype.removeprefix("torch.")) if boxes else torch.get_default_dtype()
-    device = transport.device(mesh) or (shards[0].tensor.device if shards else torch.get_default_device())
+    device = transport.device(mesh) or (torch.device(boxes[0].device) if boxes else job.device(mesh))
+    if shards and shards[0].tensor.device.type == device.type and transport.device(mesh) is None:
+        device = shards[0].tensor.device
     form = dense_form(layout.with_dtype(dtype), resolved(device), transport)
     # A rank with no box of its own must still take part in the backward pass.
     joiner = torch.empty(0, requires_grad=any(box.requires_grad for box in boxes))
     tensors = (shard.tensor.to(form.device).resolve_conj().resolve_neg() for shard in shards)
     tiled = _Tile.apply(boxes, form.with_layout(form.layout.reduced()), joiner, *tensors)
     return relay(tiled, form) if layout.pending else tiled
+
+
+def _described(shard: Shard) -> list[Any]:
+    """The fields of its `_Box`, less the rank."""
+    tensor = shard.tensor
+    return [shard.offsets, tensor.shape, str(tensor.dtype), tensor.requires_grad, tensor.device.type]
 
 
 def _alone(box: _Box, form: Form) -> Form:

@@ -11,6 +11,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.rules.call import dense_stride
+from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import DRY
@@ -82,7 +83,7 @@ def _make(
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> ShardedTensor:
     layout, transport = Layout(shape, spec, mesh, dtype or torch.get_default_dtype()), checks.transport(mesh)
-    place = torch.device(device or ("cpu" if pin_memory else transport.device(mesh) or torch.get_default_device()))
+    place = torch.device(device or ("cpu" if pin_memory else job.device(mesh)))
     stride = torch.empty(layout.shape, device="meta", memory_format=memory_format).stride()
     form = form_of(layout, stride, resolved(place), transport)
     made = _empty(form, pin_memory) if value is None else _filled(form, value, pin_memory)

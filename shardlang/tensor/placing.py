@@ -13,6 +13,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec, resolve
 from shardlang.plans.planner import plan
+from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
 from shardlang.runtime.transport import DRY, SIMULATED, Transport
 from shardlang.tensor import checks, padding, watch
@@ -50,10 +51,10 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
         raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
     if isinstance(tensor, ShardedTensor) and (tensor.mesh == mesh or (own is DRY and not watch.tracing())):
         return _form(*asked, device, own)
-    if device.type != "meta":
+    if source is not None and transport is not SIMULATED:  # the ranks' tensors may be on different devices
+        device = job.device(mesh)
+    elif device.type != "meta" or source is not None:
         device = transport.device(mesh) or device
-    elif source is not None:  # the data comes from another rank
-        device = transport.device(mesh) or (device if transport is SIMULATED else torch.get_default_device())
     return _form(*asked, resolved(device), own)
 
 

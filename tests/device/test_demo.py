@@ -1,4 +1,4 @@
-"""The demo builds its model on the CPU and names no device. It compares itself with one process, and fails if it differs."""
+"""The demo builds its model on the CPU and names no device. It fails if it differs from one process."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""On NCCL a wait returns at once, and nothing notices a lost peer. Faults still end the job promptly, with the cause."""
+"""On NCCL a wait returns at once, and nothing notices a lost peer. A fault still ends the job, with its cause."""
 
 import re
 

@@ -63,7 +63,7 @@ def test_a_short_sum_is_rounded_once_and_sends_the_rings_bytes():
 @four
 def test_a_maximum_keeps_nan():
     terms = torch.tensor([[1.0, torch.nan, 0], [2, 0, 0], [0, 5, -1], [-3, 1, torch.nan]])
-    exact(sl.from_local(terms[sl.rank()].to(DEVICE), "R+Pmax0", sl.Mesh(4), (3,)), terms.amax(0))
+    exact(sl.from_local(terms[sl.rank()].to(DEVICE), "R+P0:max", sl.Mesh(4), (3,)), terms.amax(0))
 
 
 @four

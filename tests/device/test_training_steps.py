@@ -41,6 +41,15 @@ def test_a_steady_step_reads_nothing_on_the_host(name, fully_sharded, run):
             optimizer.zero_grad()
 
 
+def test_a_fused_optimizer():
+    plain = nn.Linear(5, 3)
+    model = sl.shard_module(copy.deepcopy(plain), {"weight": "S0S1"}, MESH)
+    for module in (model, plain):
+        module(torch.ones(5, device=module.weight.device)).square().sum().backward()
+        torch.optim.AdamW(module.parameters(), fused=True).step()
+    same(model.state_dict(), plain.state_dict())
+
+
 def next_line():
     return f"{__file__}:{inspect.currentframe().f_back.f_lineno + 1}"
 
