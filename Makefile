@@ -15,7 +15,7 @@ test: .venv/ready
 	SHARDLANG_TEST_DEVICE=away $(BIN)/pytest -q -n 2 --dist loadfile
 
 # A GPU machine often has its own PyTorch and no network, so its Python is used if that has all that the tests need.
-NEEDED := attrs, cloudpickle, expecttest, hypothesis, pytest_timeout, rich, scipy, torch, transformers, xdist
+NEEDED := attrs, cloudpickle, hypothesis, pytest_timeout, rich, scipy, torch, transformers, xdist
 GPU_TESTS := -m pytest -q -n auto --maxprocesses 8 --dist loadgroup --timeout 400
 
 test-gpu: export SHARDLANG_TEST_DEVICE := cuda

@@ -6,12 +6,15 @@ python tests/opinfo.py sort mm    only these, with the cause of each failure
 
 import collections
 import concurrent.futures
+import importlib.util
 import itertools
 import multiprocessing
 import random
 import sys
 import textwrap
 import traceback
+import types
+import unittest
 import warnings
 from pathlib import Path
 
@@ -22,6 +25,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import shardlang as sl
 
+if not importlib.util.find_spec("expecttest"):  # the database only wants a base class; GPU images often lack it
+    sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
 _profile = hypothesis.settings.get_current_profile_name()
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 

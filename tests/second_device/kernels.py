@@ -159,6 +159,12 @@ def _set_storage(tensor, storage, offset, size, stride=()):
         return _point(tensor, storage, like)
 
 
+def _batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
+    """CUDA's returns the statistics that it used, also when it is not training."""
+    out, *statistics = run(aten.native_batch_norm.default, x, weight, bias, mean, variance, training, momentum, eps)
+    return out, *(statistics if training else (mean.clone(), (variance + eps).rsqrt()))
+
+
 def _in_low_precision(op, *args, **kwargs):
     dtype = torch.get_autocast_dtype(AWAY.type)
     with torch._C._DisableAutocast():
@@ -186,6 +192,7 @@ for _op in (aten.convolution, aten.convolution_backward, aten.native_layer_norm,
     library.impl(_op.default, _kernel_of(_op.default), "PrivateUse1")
 for _op in (aten.empty.memory_format, aten.empty_strided.default):
     library.impl(_op, _kernel_of(_op), "PrivateUse1")
+library.impl("native_batch_norm", _batch_norm, "PrivateUse1")
 library.impl("histc", lambda x, *options: run(aten.histc.default, x.double(), *options).to(x.dtype), "PrivateUse1")
 # The CPU's kernels of these views touch no data.
 for _op in (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.view_as_real, aten.view_as_complex):
