@@ -142,3 +142,17 @@ def test_replicas_of_a_models_parameters_stay_equal(run):
     plain(**batch).loss.backward()
     same(gradients(model), gradients(plain), rtol=1e-3, atol=1e-5)
     assert all(torch.equal(grad.shards[0], shard) for grad in gradients(model).values() for shard in grad.shards)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+def test_a_recurrent_cell(kind, run):
+    def two_steps(cell, x):
+        return cell(x, cell(x))[0].square().sum()
+
+    plain, x = kind(4, 6), torch.randn(5, 4)
+    cell = sl.shard_module(copy.deepcopy(plain), {"*": "S1..."}, MESH)
+    losses = RUNS[run](two_steps)(cell, sl.shard(x, "S0R", MESH)), two_steps(plain, x)
+    for loss in losses:
+        loss.backward()
+    same((losses[0], gradients(cell)), (losses[1], gradients(plain)), rtol=1e-3, atol=1e-5)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from second_device.runtime import AWAY, runtime
+from shardlang.tensor.kernels import recurrent
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 TAKE_CPU_INDICES = {aten.index, aten._index_put_impl_}
@@ -194,6 +195,14 @@ for _op in (aten.empty.memory_format, aten.empty_strided.default):
     library.impl(_op, _kernel_of(_op), "PrivateUse1")
 library.impl("native_batch_norm", _batch_norm, "PrivateUse1")
 library.impl("histc", lambda x, *options: run(aten.histc.default, x.double(), *options).to(x.dtype), "PrivateUse1")
+# The CPU has no fused recurrent steps. `test_training_steps` checks these against the CPU's layers.
+for _name, _fn in [
+    ("_thnn_fused_gru_cell", recurrent.gru_step),
+    ("_thnn_fused_gru_cell_backward", recurrent.gru_step_backward),
+    ("_thnn_fused_lstm_cell", recurrent.lstm_step),
+    ("_thnn_fused_lstm_cell_backward_impl", recurrent.lstm_step_backward),
+]:
+    library.impl(_name, functools.partial(_fn, None), "PrivateUse1")
 # The CPU's kernels of these views touch no data.
 for _op in (aten.as_strided, aten.view, aten._reshape_alias, aten.unfold, aten.view_as_real, aten.view_as_complex):
     library.impl(_op.default, functools.partial(_op.default._op_dk, torch._C.DispatchKey.CPU), "PrivateUse1")
