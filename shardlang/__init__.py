@@ -12,7 +12,6 @@ from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec
 from shardlang.graph.auto.search import auto_shard, price
 from shardlang.graph.auto.solution import Solution
-from shardlang.graph.costs import Hardware
 from shardlang.graph.jit.jitted import jit
 from shardlang.graph.measuring import measure
 from shardlang.graph.nodes import Graph, Node
@@ -22,6 +21,7 @@ from shardlang.graph.strictness import strict
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan
 from shardlang.rules.broadcast import recover_broadcast
+from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch

@@ -186,6 +186,11 @@ def backward_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def in_custom_forward() -> bool:
+    """Whether an autograd function's `forward` is running, as in a reentrant checkpoint. It turns both modes off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def fills_every_grad() -> bool:
     """Whether the running pass is a plain `backward()`, not `grad()` or `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()

@@ -87,19 +87,59 @@ def tabulate(value: Callable[[tuple[int, ...]], int], axes: tuple[int, ...], gri
     return np.array([value(coords) for coords in spread(axes, grid)], dtype=np.int64).reshape(shape)
 
 
+def _chunks(factor: Factor, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """`chunk` for every rank, as arrays that broadcast over the axes that do not split `factor`."""
+    start = np.zeros((1,) * len(grid), dtype=np.int64)
+    length = start + factor.size
+    for axis in factor.axes:
+        coords = np.arange(grid[axis]).reshape([-1 if a == axis else 1 for a in range(len(grid))])
+        step = -(-length // grid[axis])
+        skipped = np.minimum(step * coords, length)
+        start, length = start + skipped, np.minimum(step, length - skipped)
+    return start, length
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def lengths(cut: Cut, grid: Grid) -> np.ndarray:
     """How many indices each rank holds."""
-    return tabulate(lambda coords: math.prod(chunk(f, grid, coords)[1] for f in cut), axes_of(cut), grid)
+    return functools.reduce(np.multiply, (_chunks(factor, grid)[1] for factor in cut))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def digits(cut: Cut, grid: Grid) -> dict[int, tuple]:
+    """For each axis that splits, a key that is equal in two cuts of a dimension only if it selects the same indices."""
+    found: dict[int, tuple] = {}
+    period = size_of(cut)
+    for size, axes in cut:
+        pieces = 1
+        for i, axis in enumerate(axes):
+            pieces *= grid[axis]
+            if grid[axis] > 1:
+                found[axis] = (period // pieces,) if size % pieces == 0 else (period, size, axes[: i + 1])
+        period //= max(size, 1)
+    return found
+
+
+def _refines(inner: Cut, outer: Cut, grid: Grid) -> bool:
+    """Whether `inner` splits as `outer` does, and perhaps further."""
+    return digits(outer, grid).items() <= digits(inner, grid).items()
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def overlaps(first: Cut, second: Cut, grid: Grid) -> np.ndarray:
     """How many indices each rank holds under both cuts."""
-    if first == second or not axes_of(second):
+    if _refines(first, second, grid):
         return lengths(first, grid)
-    if not axes_of(first):
+    if _refines(second, first, grid):
         return lengths(second, grid)
+    if [factor.size for factor in first] == [factor.size for factor in second]:
+        count = np.ones((), dtype=np.int64)
+        for one, other in zip(first, second, strict=True):
+            (a, m), (b, n) = _chunks(one, grid), _chunks(other, grid)
+            count = count * np.maximum(np.minimum(a + m, b + n) - np.maximum(a, b), 0)
+        return count
+    if (periods := _periods(first, second, grid)) is not None:
+        return _overlaps_of_even_cuts(first, second, periods, grid)
 
     def shared(coords: tuple[int, ...]) -> int:
         return sum(s.length for s in common(holding(first, grid, coords), holding(second, grid, coords)))
@@ -107,14 +147,44 @@ def overlaps(first: Cut, second: Cut, grid: Grid) -> np.ndarray:
     return tabulate(shared, axes_of(first + second), grid)
 
 
+def _periods(first: Cut, second: Cut, grid: Grid) -> list[int] | None:
+    """The strides at which two even cuts change rank, largest first, if each divides the one before."""
+    keys = [(axis, key) for cut in (first, second) for axis, key in digits(cut, grid).items()]
+    if not size_of(first) or any(len(key) > 1 for _, key in keys):
+        return None
+    ends = {1, size_of(first), *(key[0] * n for axis, key in keys for n in (1, grid[axis]))}
+    periods = sorted(ends, reverse=True)
+    return periods if all(high % low == 0 for high, low in itertools.pairwise(periods)) else None
+
+
+def _overlaps_of_even_cuts(first: Cut, second: Cut, periods: list[int], grid: Grid) -> np.ndarray:
+    """An index is a number with a digit between each two periods. A rank's coordinates fix some of its digits."""
+    count = np.ones((1,) * len(grid), dtype=np.int64)
+    for high, low in itertools.pairwise(periods):
+        fixed = [
+            _chunks(Factor(grid[axis], (axis,)), grid)[0] // (low // stride) % (high // low)
+            for cut in (first, second)
+            for axis, (stride,) in digits(cut, grid).items()
+            if stride <= low < stride * grid[axis]
+        ]
+        count = count * (fixed[0] == fixed[-1] if fixed else high // low)
+    return count
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def within(inner: Cut, outer: Cut, grid: Grid) -> bool:
     """Whether every rank's indices under `inner` are among its indices under `outer`."""
-    return bool((overlaps(inner, outer, grid) == lengths(inner, grid)).all())
+    return _refines(inner, outer, grid) or bool((overlaps(inner, outer, grid) == lengths(inner, grid)).all())
 
 
 def same_indices(first: Cut, second: Cut, grid: Grid) -> bool:
     return first == second or (within(first, second, grid) and within(second, first, grid))
+
+
+def split_further(cut: Cut, axis: int, grid: Grid, first: bool = False) -> Cut:
+    """`cut`, with each piece of its longest factor, or of its `first`, split over `axis` too."""
+    at = 0 if first else max(range(len(cut)), key=lambda i: chunk(cut[i], grid, (0,) * len(grid))[1])
+    return (*cut[:at], Factor(cut[at].size, (*cut[at].axes, axis)), *cut[at + 1 :])
 
 
 @functools.lru_cache(maxsize=1 << 14)

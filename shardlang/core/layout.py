@@ -119,6 +119,11 @@ class Layout:
     def with_pending(self, axes: Iterable[int], reduction: str = "sum") -> Layout:
         return Layout.of(self.cuts, self.mesh, self.dtype, axes, reduction)
 
+    def without(self, axes: Iterable[int]) -> Layout:
+        """No longer split over `axes`."""
+        gone = set(axes)
+        return self.with_cuts(cutting.without(cut, gone, self.mesh.shape) for cut in self.cuts)
+
     def reduced(self) -> Layout:
         """The same cuts, with no reduction pending."""
         return self.with_pending(())

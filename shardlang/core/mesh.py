@@ -123,6 +123,13 @@ class Mesh:
         """The positions that differ from `position` only along `axes`, in order of rank."""
         return _group(self, position, axes)
 
+    def places(self, axes: tuple[int, ...]) -> np.ndarray:
+        """Where each position is in its own `group`, as an array of the mesh's shape."""
+        last = range(-len(axes), 0)
+        ranks = np.moveaxis(np.reshape(self.ranks, self.shape), axes, last)
+        order = ranks.reshape(-1, self.count(axes)).argsort(axis=1).argsort(axis=1)
+        return np.moveaxis(order.reshape(ranks.shape), last, axes)
+
     def label(self, axis: int) -> str:
         return self.names[axis] if self.names else str(axis)
 

@@ -16,11 +16,13 @@ from shardlang.graph.trial import Outcome, on_blanks
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan, busiest_bytes
 from shardlang.rules.call import leaves_of
+from shardlang.rules.traits import NO_TRAITS, Phase, Traits
 from shardlang.tensor import dispatch
 from shardlang.tensor.actions import to_layout
 from shardlang.tensor.factories import abstract
+from shardlang.tensor.held import Held
 from shardlang.tensor.mirrors import current
-from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.sharded import ShardedTensor, wrap
 
 MAX_OPS = 15_000  # that are run again for one report
 MAX_STEPS_BACK = 24  # from an op to the parameters and inputs that may be its cause
@@ -124,12 +126,14 @@ class Adviser:
         return busiest_bytes(plans)
 
     def _replay(self, nodes: Sequence[Node], changes: Mapping[Hashable, Layout], env: dict | None = None) -> list[Plan]:
-        env, outcome = {} if env is None else env, Outcome(False)
+        env, outcome = {} if env is None else env, Outcome(Phase.FORWARD)
         with outcome.watching():
             for node in nodes:
-                outcome.backward = node.backward
-                given = zip(node.reads, node.inputs, strict=False)
-                env.update({value: abstract(changes.get(value, layout)) for value, layout in given if value not in env})
+                outcome.phase = node.call.phase if node.call else Phase.FORWARD
+                for value, layout, traits in zip(node.reads, node.inputs, _traits(node), strict=False):
+                    if value not in env:
+                        form = abstract(changes.get(value, layout))._held.form
+                        env[value] = wrap(Held(form.with_traits(traits), []))
                 helds = [current(env[value]._held) for value in node.reads]
                 if node.call is None or not node.makes:  # it is taken to need the layouts that it had
                     for held, route in zip(helds, node.strategy.plans, strict=False):
@@ -140,6 +144,13 @@ class Adviser:
                     results = leaves_of(returned, ShardedTensor)
                 env.update(zip(node.makes, results, strict=False))
         return outcome.plans
+
+
+def _traits(node: Node) -> list[Traits]:
+    """Those of its sharded operands."""
+    if node.call is None:
+        return [NO_TRAITS] * len(node.reads)
+    return [operand.traits for i, operand in enumerate(node.call.operands) if i not in node.plain]
 
 
 def _in_place_of(node: Node, helds: list) -> list:

@@ -12,7 +12,7 @@ import torch
 
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Link, Mesh
-from shardlang.graph.costs import Hardware
+from shardlang.rules.costs import Hardware
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import device as device_of
 from shardlang.runtime.job import transport_for

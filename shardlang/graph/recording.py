@@ -94,7 +94,8 @@ class Recorder(watch.Observer):
         tensors = leaves_of((args, kwargs), torch.Tensor)
         homes = {(t.mesh, t._held.form.transport) for t in tensors if isinstance(t, ShardedTensor)}
         if isinstance(op, _torch.OpOverload) and len(homes) == 1 and all(t.layout == torch.strided for t in tensors):
-            node.call = describe(op, args, kwargs, [getattr(tensor, "_held", tensor) for tensor in tensors])
+            call = describe(op, args, kwargs, [getattr(tensor, "_held", tensor) for tensor in tensors])
+            node.call = attrs.evolve(call, phase=watch.phase())
             node.plain = tuple(i for i, tensor in enumerate(tensors) if not isinstance(tensor, ShardedTensor))
 
     def _node(self, op: str, scope: Scope) -> Node:

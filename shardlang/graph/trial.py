@@ -13,10 +13,11 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import FallbackWarning
 from shardlang.core.layout import Layout
-from shardlang.graph.costs import Work
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, Operand, leaves_of, substitute
+from shardlang.rules.costs import Work
 from shardlang.rules.strategy import Strategy
+from shardlang.rules.traits import Phase
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import dispatch, watch
 from shardlang.tensor.held import Held, form_of
@@ -26,7 +27,7 @@ from shardlang.tensor.task import Task
 
 @attrs.define(eq=False)
 class Outcome(watch.Observer):
-    backward: bool
+    phase: Phase
     results: tuple[Layout, ...] = ()
     plans: list[Plan] = attrs.Factory(list)  # those that communicate
     work: list[Work] = attrs.Factory(list)
@@ -51,7 +52,7 @@ class Outcome(watch.Observer):
         self.plans += [plan] * plan.communicates
 
     def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
-        self.work.append(Work.of(task, [held.form.layout for held in (*operands, *results)]))
+        self.work.append(task.work([held.form.layout for held in (*operands, *results)]))
 
 
 def on_blanks(call: Call, operands: Sequence[Layout | Held]) -> tuple[tuple, dict]:
@@ -68,7 +69,7 @@ def on_blanks(call: Call, operands: Sequence[Layout | Held]) -> tuple[tuple, dic
 def trial(
     call: Call, layouts: Sequence[Layout], wants: tuple[Layout | None, ...] = (), backward: bool = False
 ) -> Outcome:
-    outcome = Outcome(backward)
+    outcome = Outcome(Phase.BACKWARD if backward else Phase.FORWARD)
     args, kwargs = on_blanks(call, layouts)
     with outcome.watching():
         result = dispatch.execute(call.op, args, kwargs, wants)

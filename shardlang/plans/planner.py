@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
-from shardlang.core.cuts import Cut, Factor, axes_of, lengths, same_indices, within
+from shardlang.core.cuts import Cut, axes_of, digits, lengths, same_indices, split_further, within
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
@@ -107,17 +107,8 @@ def _crossed(src: Layout, dst: Layout) -> tuple[int, ...]:
 
 def _digits(layout: Layout) -> dict[int, tuple]:
     """For each axis that splits, a key that is equal only where it selects the same indices."""
-    digits: dict[int, tuple] = {}
-    for dim, cut in enumerate(layout.cuts):
-        period = layout.shape[dim]
-        for size, axes in cut:
-            for i, axis in enumerate(axes):
-                pieces = layout.mesh.count(axes[: i + 1])
-                if layout.mesh.shape[axis] > 1:
-                    even = size % pieces == 0
-                    digits[axis] = (dim, period // pieces) if even else (dim, period, size, axes[: i + 1])
-            period //= max(size, 1)
-    return digits
+    grid = layout.mesh.shape
+    return {axis: (dim, key) for dim, cut in enumerate(layout.cuts) for axis, key in digits(cut, grid).items()}
 
 
 def _reduce(src: Layout, dst: Layout, axes: tuple[int, ...], kept: list[int]) -> list[Step]:
@@ -128,7 +119,7 @@ def _reduce(src: Layout, dst: Layout, axes: tuple[int, ...], kept: list[int]) ->
         for axis in sorted(axes, key=lambda a: a not in dst.split_axes):
             if axis not in axes_of(sum(cuts, ())):
                 dim = _dim_for(axis, cuts, dst)
-                cuts[dim] = _split_further(cuts[dim], axis, grid)
+                cuts[dim] = split_further(cuts[dim], axis, grid)
         pieces = Layout.of(cuts, src.mesh, src.dtype, kept, src.reduction)
         counts = pieces.counts()
         widest = counts.max(axis=axes, keepdims=True)
@@ -156,8 +147,3 @@ def _dim_for(axis: int, cuts: list[Cut], dst: Layout) -> int:
     """The dimension to scatter over `axis`: the target's own, or else the longest."""
     grid = dst.mesh.shape
     return max(range(len(cuts)), key=lambda d: (axis in axes_of(dst.cuts[d]), lengths(cuts[d], grid).max()))
-
-
-def _split_further(cut: Cut, axis: int, grid: tuple[int, ...]) -> Cut:
-    at = max(range(len(cut)), key=lambda i: lengths((cut[i],), grid).max())
-    return (*cut[:at], Factor(cut[at].size, (*cut[at].axes, axis)), *cut[at + 1 :])

@@ -34,12 +34,17 @@ class Step:
         return tuple((self.elements() * self.dst.dtype.itemsize).ravel().tolist())
 
     @functools.cached_property
+    def busiest(self) -> int:
+        """The bytes that the busiest rank receives."""
+        return int(self.elements().max()) * self.dst.dtype.itemsize
+
+    @functools.cached_property
     def seconds(self) -> float:
         """The time of the rank that receives most, over the slowest axis crossed."""
         if not self.communicates:
             return 0.0
         links = [self.dst.mesh.links[axis] for axis in self.axes]
-        return max(k.latency for k in links) + max(self.received) / min(k.bandwidth for k in links)
+        return max(k.latency for k in links) + self.busiest / min(k.bandwidth for k in links)
 
     def __str__(self) -> str:
         over = ",".join(map(self.dst.mesh.label, self.axes))
@@ -91,8 +96,7 @@ class AllReduce(Step):
         peers = mesh.count(self.axes)
         own = counts // peers
         if (counts % peers).any():
-            places = [mesh.group(p, self.axes).index(p) for p in range(mesh.size)]
-            own = own + (np.reshape(places, mesh.shape) < counts % peers)
+            own = own + (mesh.places(self.axes) < counts % peers)
         return (peers - 1) * own + counts - own
 
 

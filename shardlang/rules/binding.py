@@ -30,6 +30,11 @@ class Binding:
         """The indices that some operand has."""
         return _indices(*self.inputs)
 
+    @property
+    def makes_dimensions(self) -> bool:
+        """Whether its one result has a dimension that may be split, and that no operand has."""
+        return len(self.outputs) == 1 and any(self.sizes[i] > 1 for i in self.free if i not in self.read)
+
     @functools.cached_property
     def missing(self) -> tuple[frozenset[str], ...]:
         """For each result, the indices whose split leaves it pending."""

@@ -11,6 +11,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.core.layout import Layout
+from shardlang.rules.traits import NO_TRAITS, Phase, Traits
 
 
 @attrs.frozen(eq=False)
@@ -20,6 +21,7 @@ class Operand:
     layout: Layout
     stride: tuple[int, ...]
     device: torch.device
+    traits: Traits = attrs.field(default=NO_TRAITS, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,6 +91,7 @@ class Call:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    phase: Phase = Phase.FORWARD
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:

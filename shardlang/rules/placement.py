@@ -14,6 +14,7 @@ import torch
 from shardlang.core import cuts as cutting
 from shardlang.core.cuts import Cut, Factor, axes_of
 from shardlang.core.layout import Layout
+from shardlang.core.mesh import Mesh
 from shardlang.core.stripes import Holding
 from shardlang.rules.binding import Binding, Dims
 from shardlang.rules.call import Call
@@ -77,27 +78,46 @@ class Site:
         return any(not self.length(index) for index in self.placement.split if index in matters)
 
 
-def hints_from(binding: Binding, terms: Sequence[Dims], layouts: Iterable[Layout | None]) -> Hints:
+def index_cuts(binding: Binding, dims: Dims, layout: Layout) -> dict[str, Cut]:
+    """The cuts that `layout` gives to the indices of a term, where the rule can use them."""
+    found = {}
+    for dim, cut in zip(dims, layout.cuts, strict=True):
+        if dim and axes_of(cut):
+            parts = cutting.divide(cut, tuple(binding.sizes[index] for index in dim), layout.mesh.shape)
+            for index, part in zip(dim, parts or (), strict=False):
+                if axes_of(part) and not (binding.rule.contiguous and axes_of(part[1:])):
+                    found[index] = part
+    return found
+
+
+def hints_from(binding: Binding, terms: Sequence[Dims], layouts: Iterable[Layout]) -> Hints:
     """The cuts that `layouts` give to each index."""
     hints: Hints = {}
     for dims, layout in zip(terms, layouts, strict=True):
-        for dim, cut in zip(dims, layout.cuts, strict=True) if layout else ():
-            if layout and dim and axes_of(cut):
-                parts = cutting.divide(cut, tuple(binding.sizes[index] for index in dim), layout.mesh.shape)
-                for index, part in zip(dim, parts or (), strict=False):
-                    if binding.rule.contiguous and axes_of(part[1:]):
-                        continue
-                    if axes_of(part) and part not in hints.setdefault(index, []):
-                        hints[index].append(part)
+        for index, cut in index_cuts(binding, dims, layout).items():
+            if cut not in hints.setdefault(index, []):
+                hints[index].append(cut)
     return hints
 
 
-def placements(binding: Binding, call: Call, hints: Hints, near: bool = False) -> Iterator[Placement]:
-    """Every placement. Factored cuts come only from `hints`; with `near`, all cuts do."""
-    given = [operand.layout for operand in call.operands]
-    mesh = given[0].mesh
+def cut_options(binding: Binding, index: str, axes: tuple[int, ...], hints: Hints, mesh: Mesh) -> list[Cut]:
+    """The cuts of `index` over exactly `axes` that keep the most of an operand's cut."""
+    own = [cutting.without(cut, set(axes_of(cut)) - set(axes), mesh.shape) for cut in hints.get(index, ())]
+    own = [cut for cut in own if axes_of(cut)] or [cutting.whole(binding.sizes[index])]
+    most = max(len(axes_of(cut)) for cut in own)
+    found = []
+    for cut in (cut for cut in own if len(axes_of(cut)) == most):
+        for axis in (axis for axis in axes if axis not in axes_of(cut)):
+            cut = cutting.split_further(cut, axis, mesh.shape, first=binding.rule.contiguous)
+        found.append(cut)
+    return list(dict.fromkeys(found))
+
+
+def placements(binding: Binding, call: Call, hints: Hints) -> Iterator[Placement]:
+    """Every placement. Factored cuts come only from `hints`."""
+    mesh = call.operands[0].layout.mesh
     hinted = {index: {axis for cut in hints.get(index, ()) for axis in axes_of(cut)} for index in binding.free}
-    fresh = () if near else open_indices(binding)
+    fresh = open_indices(binding)
     homes = [[None, *(i for i in binding.free if i in fresh or axis in hinted[i])] for axis in range(mesh.ndim)]
     for choice in itertools.product(*homes):
         split = [index for index in binding.free if index in choice]

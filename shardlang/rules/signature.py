@@ -83,6 +83,8 @@ class Rule:
     """If given, the only indices that may be split though no operand has them split."""
     anchor: int | None = None
     """An operand that never moves, so that the others come to it."""
+    lookup: bool = False
+    """Whether it touches only some rows of a table, so that moving them may cost less than moving the table."""
     contiguous: bool = False
     """Whether each rank's part of an index must be one interval, so that an offset describes it."""
 

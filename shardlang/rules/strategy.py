@@ -1,8 +1,8 @@
-"""Strategies: placements priced from the layouts that the operands have, and the choice among them."""
+"""Strategies: placements, with the plans that bring the operands into them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import attrs
 
@@ -12,9 +12,8 @@ from shardlang.plans.planner import chain, plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.binding import Binding
 from shardlang.rules.call import Call
-from shardlang.rules.placement import Placement, hints_from, open_indices, placements
-
-MAX_SEARCH = 4096  # past this many ways to give axes to indices, only the operands' own cuts are tried
+from shardlang.rules.placement import Placement, hints_from, placements
+from shardlang.rules.traits import NO_TRAITS, Traits
 
 
 @attrs.frozen(repr=False)
@@ -24,6 +23,13 @@ class Strategy:
     plans: tuple[Plan, ...]
     results: tuple[Layout, ...]
     placement: Placement | None = attrs.field(default=None, eq=False)
+    traits: Traits = attrs.field(default=NO_TRAITS, eq=False)  # of the results
+
+    @property
+    def after(self) -> tuple[Plan, ...]:
+        """The plans that move results from where they are computed."""
+        made = self.placement.outputs if self.placement else ()
+        return tuple(plan(old, new) for old, new in zip(made, self.results, strict=False) if old != new)
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -46,49 +52,36 @@ class Strategy:
         return f"Strategy({self.name})"
 
 
-def ranked(
-    binding: Binding,
-    call: Call,
-    wants: Sequence[Layout | None] = (),
-    in_place: bool = False,
-    near: bool = False,
-) -> list[Strategy]:
-    """The strategies of `call`, cheapest first, in an order that is the same on every rank.
+def placed(
+    call: Call, placement: Placement, used: set[int], results: tuple[Layout, ...], traits: Traits = NO_TRAITS
+) -> Strategy:
+    """The strategy that runs `call` in `placement`. `used` are the mesh axes that split some operand."""
+    pairs = zip(call.operands, placement.inputs, strict=True)
+    return Strategy(tuple(_input_plan(o.layout, new, used) for o, new in pairs), results, placement, traits)
 
-    `wants` are layouts that the results will be needed in. An op `in_place` writes to its first operand.
-    """
+
+def ranked(binding: Binding, call: Call, in_place: bool = False) -> list[Strategy]:
+    """Every strategy of `call`, by the time that its operands take to move, in the same order on every rank."""
     given = [operand.layout for operand in call.operands]
-    wants = wants or [None] * len(binding.outputs)
-    hints = hints_from(binding, binding.inputs + binding.outputs, [*given, *wants])
-    used = {axis for layout in (*given, *wants) if layout for axis in layout.split_axes}
+    used = {axis for layout in given for axis in layout.split_axes}
     found: dict[tuple, tuple[tuple, Strategy]] = {}
     anchor = binding.rule.anchor
-    for placement in placements(binding, call, hints, near):
+    for placement in placements(binding, call, hints_from(binding, binding.inputs, given)):
         inputs, outputs = placement.inputs, placement.outputs
         if (in_place and inputs[0] != outputs[0]) or (anchor is not None and inputs[anchor] != given[anchor]):
             continue
-        plans = tuple(_input_plan(old, new, used) for old, new in zip(given, inputs, strict=True))
-        after = [plan(inputs[0], given[0])] if in_place else []
-        after += [plan(out, want) for out, want in zip(outputs, wants, strict=True) if want]
+        strategy = placed(call, placement, used, outputs)
+        back = [plan(inputs[0], given[0])] if in_place else []
         order = (
-            sum(p.seconds for p in (*plans, *after)),
-            sum(p.src != p.dst for p in after),
-            sum(p.src != p.dst for p in plans),
+            sum(p.seconds for p in (*strategy.plans, *back)),
+            sum(p.src != p.dst for p in back),
+            sum(p.src != p.dst for p in strategy.plans),
             sum(bool(out.pending) for out in outputs),
             len(set(placement.axes) - used),
             -len(placement.axes),
         )
-        found.setdefault((inputs, outputs), (order, Strategy(plans, outputs, placement)))
+        found.setdefault((inputs, outputs), (order, strategy))
     return [strategy for _, strategy in sorted(found.values(), key=lambda pair: pair[0])]
-
-
-def choose(binding: Binding, call: Call, wants: Sequence[Layout | None] = (), in_place: bool = False) -> Strategy:
-    """The strategy that eager execution takes: the first of `ranked`."""
-    best = ranked(binding, call, wants, in_place, near=True)[0]
-    ways = (len(open_indices(binding)) + 1) ** call.operands[0].layout.mesh.ndim
-    met = all(want in (None, result) for want, result in zip(wants, best.results, strict=False))
-    settled = not best.seconds and met and (not in_place or best.plans[0].src == best.plans[0].dst)
-    return best if settled or ways > MAX_SEARCH else ranked(binding, call, wants, in_place)[0]
 
 
 def imposed(call: Call, inputs: Iterable[Layout], outputs: Iterable[Layout]) -> Strategy:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import leaves
+from shardlang.rules.call import dense_stride, leaves
 from shardlang.runtime.interpreter import Flight, Move
 from shardlang.runtime.transport import DRY, Shards
 from shardlang.tensor import watch
-from shardlang.tensor.held import Form, Held, in_order
-from shardlang.tensor.task import Task
+from shardlang.tensor.held import Form, Held, form_of, in_order
+from shardlang.tensor.task import LocalCall, Slot, Task
 
 
 def move(
@@ -40,10 +41,13 @@ def to_layout(held: Held, layout: Layout, **options: Any) -> Held:
 
 
 def start(
-    jobs: Sequence[tuple[Held, Plan, Form | Held]], borrow: bool = False, explicit: bool = False
+    jobs: Sequence[tuple[Held, Plan, Form | Held]], borrow: bool = False, explicit: bool = False, early: bool = False
 ) -> Callable[[], list[Held]]:
-    """Start moves on one mesh, as one bucket. Calling the result waits for them."""
-    observers = watch.observers()
+    """Start moves on one mesh, as one bucket. Calling the result waits for them.
+
+    Moves that start `early` belong to a later op, which tells the observers of them.
+    """
+    observers = () if early else watch.observers()
     for observer in observers:
         for _, plan, _ in jobs:
             observer.moving(plan, explicit)
@@ -58,7 +62,7 @@ def start(
     def wait() -> list[Held]:
         for result, job, shards in zip(results, moves, flight.wait(), strict=True) if flight else ():
             if job.into is None:
-                result.shards = fitted(shards, result.form, borrow)
+                result.shards[:] = fitted(shards, result.form, borrow)
         for observer in observers:
             for (held, plan, target), result in zip(jobs, results, strict=True):
                 observer.moved(plan, held, result, result is target, borrow)
@@ -95,6 +99,18 @@ def compute(task: Task, operands: Sequence[Held], scalars: Sequence[Any] = ()) -
     for observer in watch.observers():
         observer.computed(task, operands, scalars, results)
     return results
+
+
+def cast(held: Held, dtype: torch.dtype) -> Held:
+    """Each shard in `dtype`, those of a pending sum too."""
+    return compute(_casting(held.form, dtype), [held])[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _casting(form: Form, dtype: torch.dtype) -> Task:
+    stride = dense_stride(form.shape, form.stride)
+    result = form_of(form.layout.with_dtype(dtype), stride, form.device, form.transport, form.traits)
+    return Task("cast", lambda _: LocalCall(torch.ops.aten._to_copy.default, (Slot(0),), {"dtype": dtype}), (result,))
 
 
 def run_local(task: Task, operands: Sequence[Held], scalars: Sequence[Any]) -> list[Any]:

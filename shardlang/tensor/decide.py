@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,29 +12,49 @@ import torch
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
-from shardlang.core.layout import Layout
+from shardlang.plans.steps import Plan
 from shardlang.rules.binding import Binding, bind
-from shardlang.rules.call import Call, Operand, Result, leaves, substitute
+from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, substitute
+from shardlang.rules.choice import Want, choose
+from shardlang.rules.costs import PRODUCTS, neutral_name
 from shardlang.rules.determinism import always_varies
 from shardlang.rules.lists import is_listwise, listwise
 from shardlang.rules.lookup import builder_of, functional_twin, is_view, out_names, written_names
 from shardlang.rules.signature import Rule
-from shardlang.rules.strategy import Strategy, choose, gathering
+from shardlang.rules.strategy import Strategy, gathering
 from shardlang.runtime.transport import DRY
 from shardlang.tensor import watch
+from shardlang.tensor.actions import move
 from shardlang.tensor.execution import Decision, Expand, Run, like_results
+from shardlang.tensor.gathers import drop_activation, note_cast
+from shardlang.tensor.gradient_layouts import FORMS, note, value_form
 from shardlang.tensor.held import Form, Held, plain_form
 from shardlang.tensor.primitive import Primitive
 from shardlang.tensor.registry import EXPANSIONS
 from shardlang.tensor.sharded import wrap
 from shardlang.tensor.writes import assign
 
+_CAST = torch.ops.aten._to_copy.default
 
-def decide(
-    op: Any, args: tuple, kwargs: dict, operands: Sequence[Any], blind: bool, wants: Sequence[Layout | None]
-) -> Decision:
+
+def decide(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any], blind: bool, wants: Sequence[Want]) -> Decision:
     call = describe(op, args, kwargs, operands)
     plain = tuple(i for i, operand in enumerate(operands) if not isinstance(operand, Held))
+    if not _depends_on_phase(call):
+        return _decide(call, plain, blind, wants)
+    in_phase = functools.cache(lambda phase: _decide(attrs.evolve(call, phase=phase), plain, blind, wants))
+    return lambda *given: in_phase(watch.phase())(*given)
+
+
+def _depends_on_phase(call: Call) -> bool:
+    if call.op is _CAST:
+        return bool(call.operands[0].layout.pending)
+    weights = [operand for operand in call.operands if operand.traits.role]
+    return len(weights) < len(call.operands) and any(weight.layout.split_axes for weight in weights)
+
+
+def _decide(call: Call, plain: tuple[int, ...], blind: bool, wants: Sequence[Want]) -> Decision:
+    op = call.op
     builder, twin = builder_of(op), functional_twin(op)
     if is_listwise(op):
         return Run(call, listwise(call), plain, blind)
@@ -47,7 +68,12 @@ def decide(
     if rule is not None:
         in_place = twin is not None
         if not (in_place and (rule.kernel or rule.via or always_varies(call))):
-            return _by_rule(call, rule, choose(bind(rule, call), call, wants, in_place), plain, blind)
+            binding = bind(rule, call)
+            strategy = choose(binding, call, wants, in_place)
+            decision = _with_notes(call, strategy, _by_rule(call, rule, strategy, plain, blind))
+            if wants or not (binding.makes_dimensions and isinstance(op, _torch.OpOverload)):
+                return decision
+            return _like_its_value(call, decision, lambda form: _decide(call, plain, blind, (form,)))
     if twin is not None:
         return _by_twin(op, twin)
     costly = not all(operand.layout.replicated for operand in call.operands)
@@ -82,6 +108,8 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...],
     if rule.via and strategy.placement.split & strategy.placement.binding.rule.across:
         return Expand(call, strategy, plain, EXPANSIONS[rule.via])
     run = Run(call, strategy, plain, blind, learn=call.returned is NotImplemented)
+    if strategy.after:
+        return _then_moved(run, *strategy.after)
     if run.written or not (rule.instead and any(plan.communicates for plan in strategy.plans)):
         return run
     instead = EXPANSIONS[rule.instead]
@@ -93,6 +121,49 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...],
         )
 
     return attempt
+
+
+def _then_moved(run: Run, plan: Plan) -> Decision:
+    def decision(*given: Any) -> Any:
+        held = run(*given)._held
+        drop_activation(held.form)
+        return wrap(move(held, plan))
+
+    return decision
+
+
+def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
+    """Also note what later ops need to know: the source of a cast, or a split that the results no longer have."""
+    first = call.operands[0]
+    if not first.layout.split_axes or not isinstance(call.op, _torch.OpOverload) or not strategy.results:
+        return decision
+
+    def casting(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        result = decision(args, kwargs, operands, scalars)
+        # A weight's cast holds on to the weight, which is free only if autograd does too.
+        if not first.traits.role or watch.replayer() or (args[0].requires_grad and torch.is_grad_enabled()):
+            note_cast(result._held, operands[0])
+        return result
+
+    def reducing(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        note(leaves_of((args, kwargs), torch.Tensor)[0], FORMS, first)
+        return decision(args, kwargs, operands, scalars)
+
+    if call.op is _CAST:
+        return casting if not first.layout.pending and first.device == call.results[0].device else decision
+    kept = set(first.layout.split_axes) <= set(strategy.results[0].split_axes)
+    return decision if kept or neutral_name(call.op) in PRODUCTS else reducing
+
+
+def _like_its_value(call: Call, usual: Decision, toward: Callable[[Form], Decision]) -> Decision:
+    """If the op makes a gradient, split that as its value was."""
+    toward = functools.cache(toward)
+
+    def decision(*given: Any) -> Any:
+        form = value_form(call)
+        return (usual if form is None else toward(form))(*given)
+
+    return decision
 
 
 def _calling(fn: Callable[..., Any]) -> Decision:

@@ -13,6 +13,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
+from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, same_strides, substitute
 from shardlang.rules.determinism import always_varies
 from shardlang.rules.lookup import is_view, written_names
@@ -20,6 +21,7 @@ from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
 from shardlang.tensor.actions import compute, run_local
 from shardlang.tensor.borrowing import borrow
+from shardlang.tensor.gathers import gather_activation, gather_weight
 from shardlang.tensor.held import Form, Held, dense_form, form_of, in_order
 from shardlang.tensor.keys import draw_key, is_random
 from shardlang.tensor.local_calls import local_call
@@ -40,18 +42,26 @@ class _Placing:
         self.forms: tuple[Form, ...] = call.operands  # type: ignore[assignment]
         self.plain = plain
         self.written = _written(call)
-        aliased = {*self.written, *([0] if is_view(call.op) else [])}
-        # An operand that is written to, viewed or reduced becomes a mirror. Others are only borrowed.
+        aliased = self.aliased = {*self.written, *([0] if is_view(call.op) else [])}
         self.moves = [
-            (
-                i,
-                plan,
-                form.with_layout(plan.dst),
-                i in aliased or bool(plan.src.pending and not plan.dst.pending),
-            )
-            for i, (plan, form) in enumerate(zip(strategy.plans, self.forms, strict=True))
+            (i, plan, self._mover(i, plan, i in aliased))
+            for i, plan in enumerate(strategy.plans)
             if plan.steps or (i in plain and i in aliased)
         ]
+
+    def _mover(self, i: int, plan: Plan, aliased: bool) -> Callable[[list[Held]], Held]:
+        """An operand that is written to, viewed or reduced becomes a mirror. Others are only borrowed."""
+        form, op = self.forms[i], self.call.op
+        if aliased or (plan.src.pending and not plan.dst.pending):
+            return lambda operands: mirror(operands[i], plan)
+        if plan.communicates and not plan.src.pending and 0 not in form.stride:
+            if form.traits.role:
+                return lambda operands: gather_weight(operands[i], plan.dst, op)
+            readers = [j for j, other in enumerate(self.forms) if j != i and (other.traits.role or other.traits.origin)]
+            if readers and set(plan.dst.split_axes) < set(plan.src.split_axes):
+                return lambda operands: gather_activation(operands[i], plan.dst, operands[readers[-1]])
+        target = form.with_layout(plan.dst)
+        return lambda operands: borrow(operands[i], plan, target)
 
     def place(self, operands: list[Any]) -> list[Held]:
         for observer in watch.observers():
@@ -59,11 +69,11 @@ class _Placing:
         for i in self.plain:
             operands[i] = lend(operands[i], self.forms[i])
         done: dict[Any, Held] = {}
-        for i, plan, form, lasting in self.moves:
-            held = operands[i]
-            key = (id(held.plain if i in self.plain else held), plan, lasting)
+        given = list(operands)
+        for i, plan, move in self.moves:
+            key = (id(given[i].plain if i in self.plain else given[i]), plan, i in self.aliased)
             if key not in done:  # the same tensor may be several operands
-                done[key] = mirror(held, plan) if lasting else borrow(held, plan, form)
+                done[key] = move(given)
             operands[i] = done[key]
         return operands
 
@@ -96,11 +106,12 @@ class Run(_Placing):
         self.single = isinstance(call.returned, Result) and len(fresh) == 1
         placement = strategy.placement
         terms = placement.binding.rule.signature.outputs if placement else ()
+        made = placement.outputs if placement else strategy.results
         self.task = Task(
             str(call.op),
             functools.partial(local_call, call, strategy, blind, self.random),
             tuple(
-                form_of(strategy.results[n], call.results[n].stride, call.results[n].device, first.transport)
+                form_of(made[n], call.results[n].stride, call.results[n].device, first.transport, strategy.traits)
                 for n in fresh
             ),
             None if self.single else tuple(picks[n] for n in fresh),

@@ -117,7 +117,7 @@ def _collect(leaf: Any) -> None:
         leaf._account.total = grad if before is None else before + grad
     else:
         held, account = current(held_of(grad, leaf._held.form)), leaf._account
-        final = held.form is leaf._held.form and not held.form.layout.pending
+        final = _alike(held.form, leaf._held.form) and not held.form.layout.pending
         if final and account.total is None and held is getattr(grad, "_held", None) and held.mirror is None:
             account.total = grad  # what `deposit` would do, without making another tensor
         else:
@@ -128,8 +128,8 @@ def deposit(leaf: ShardedTensor, grad: Held) -> None:
     """Add `grad` to the leaf's gradient, during backward. Its shards become the account's."""
     account, form = leaf._account, leaf._held.form
     form = account.form = form.with_layout(form.layout.reduced()) if form.layout.pending else form
-    if grad.form is form and grad.plain is None:
-        return _credit(account, grad)
+    if _alike(grad.form, form) and grad.plain is None:
+        return _credit(account, grad.alias(form))
     route = plan(grad.form.layout, form.layout)
     if not route.communicates:
         return _credit(account, move(grad, route, form))
@@ -201,6 +201,10 @@ def _credit(account: Account, grad: Held) -> None:
     else:
         with torch.no_grad():
             account.total.add_(tensor)
+
+
+def _alike(first: Form, second: Form) -> bool:
+    return first is second or first.with_traits(second.traits) is second
 
 
 def _in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import torch
 
+from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.rules.call import Operand, dense_stride, same_strides
+from shardlang.rules.traits import NO_TRAITS, Traits
 from shardlang.runtime.transport import Shards, Transport
 
 
@@ -36,15 +39,29 @@ class Form(Operand):
         return [dense_stride(shape, self.stride) for shape in self.local_shapes]
 
     def with_layout(self, layout: Layout) -> Form:
-        return form_of(layout, self.stride, self.device, self.transport)
+        return form_of(layout, self.stride, self.device, self.transport, self.traits)
+
+    def with_traits(self, traits: Traits) -> Form:
+        return form_of(self.layout, self.stride, self.device, self.transport, traits)
 
     def on(self, transport: Transport) -> Form:
-        return form_of(self.layout, self.stride, self.device, transport)
+        return form_of(self.layout, self.stride, self.device, transport, self.traits)
+
+
+def form_of(
+    layout: Layout, stride: tuple[int, ...], device: torch.device, transport: Transport, traits: Traits = NO_TRAITS
+) -> Form:
+    return _interned(layout, stride, device, transport, traits if traits is NO_TRAITS else _fitted(traits, layout))
+
+
+_fitted = functools.lru_cache(maxsize=1 << 12)(Traits.fitted)
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def form_of(layout: Layout, stride: tuple[int, ...], device: torch.device, transport: Transport) -> Form:
-    return Form(layout, stride, device, transport)
+def _interned(
+    layout: Layout, stride: tuple[int, ...], device: torch.device, transport: Transport, traits: Traits
+) -> Form:
+    return Form(layout, stride, device, transport, traits=traits)
 
 
 def dense_form(layout: Layout, device: torch.device, transport: Transport, like: tuple[int, ...] | None = None) -> Form:
@@ -58,8 +75,27 @@ def plain_form(tensor: torch.Tensor, beside: Form) -> Form:
     return form_of(layout, tensor.stride(), tensor.device, beside.transport)
 
 
+class Clock(list[int]):
+    """What the tensors that share one memory have in common. Its one item counts the writes to that memory."""
+
+    owner: tuple[Form, Shards] | None = None  # a weight's own form and shards, of which the others are views
+    exposed: dict[tuple[Form, int], tuple[Shards, int]] | None = None  # shards that the user has, and their version
+    # For `gathers`: what this memory is a cast of, a gathered copy of it, and its place in the order of a pass.
+    cast_of: Any = None
+    gathered: Any = None
+    last_gather: Any = None
+    orders: Any = None
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
+
+    def writes(self) -> int:
+        """All writes so far. Those through `.local` pass no clock, but they raise the shards' own versions."""
+        handed_out = (self.exposed or {}).values()
+        return self[0] + sum(sum(map(_torch.version, shards)) - start for shards, start in handed_out)
+
+
 class Held:
-    """The shards of one tensor. Tensors that share memory share `clock`, which counts writes to it."""
+    """The shards of one tensor. Tensors that share memory share `clock`."""
 
     __slots__ = ("__weakref__", "clock", "form", "mirror", "offset", "plain", "reduced", "shards")
 
@@ -67,13 +103,17 @@ class Held:
         self,
         form: Form,
         shards: Shards,
-        clock: list[int] | None = None,
+        clock: Clock | None = None,
         mirror: Mirror | None = None,
         offset: int = 0,
     ) -> None:
-        self.form, self.shards, self.clock, self.mirror = form, shards, clock or [0], mirror
+        if clock is None:
+            clock = Clock((0,))
+            if form.traits.role:
+                clock.owner = form, shards
+        self.form, self.shards, self.clock, self.mirror = form, shards, clock, mirror
         self.offset = offset  # the bytes before its first element in one device's storage
-        self.reduced: tuple[Held, list[int]] | None = None  # a pending tensor's value, and the shards' versions
+        self.reduced: tuple[Held, int] | None = None  # a pending tensor's value, and the writes before it
         self.plain: torch.Tensor | None = None  # the plain tensor that all shards are
 
     def alias(self, form: Form | None = None) -> Held:
@@ -81,6 +121,13 @@ class Held:
         twin = Held(form or self.form, self.shards, self.clock, self.mirror, self.offset)
         twin.plain = self.plain
         return twin
+
+    def exposed(self) -> Shards:
+        """The shards, for code that may write to them directly."""
+        clock = self.clock
+        clock.exposed = clock.exposed or {}
+        start = sum(map(_torch.version, self.shards))
+        return clock.exposed.setdefault((self.form, self.offset), (self.shards, start))[0]
 
 
 @attrs.define(eq=False)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shardlang import _torch
+import torch
+
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.tensor.actions import move
+from shardlang.tensor.actions import cast, move
 from shardlang.tensor.held import Held, Mirror
 
 
@@ -20,8 +21,8 @@ def current(held: Held) -> Held:
     """`held`, brought up to date; or its reduced value, if it has one that still holds."""
     refreshed(held)
     if held.reduced is not None:
-        value, versions = held.reduced
-        if value.mirror and value.mirror.seen == held.clock[0] and versions == _versions(held):
+        value, writes = held.reduced
+        if value.mirror and value.mirror.seen == held.clock[0] and writes == held.clock.writes():
             return value
         held.reduced = None
     return held
@@ -56,10 +57,13 @@ def mirror(held: Held, there: Plan, back: Plan | None = None) -> Held:
     def push(copy: Held, source: Held) -> None:
         move(copy, back or plan_between(there.dst, there.src), into=source)
 
-    copy = move(held, there)
+    finishes = bool(there.src.pending) and not there.dst.pending and back is None
+    dtype = held.form.traits.travels_as
+    narrower = finishes and dtype is not None and dtype.itemsize < held.form.dtype.itemsize
+    copy = _reduced_narrow(held, there, dtype) if dtype and narrower else move(held, there)
     tie(copy, held, lambda copy, source: move(source, there, into=copy), push)
-    if there.src.pending and not there.dst.pending and back is None:
-        held.reduced = copy, _versions(held)
+    if finishes:
+        held.reduced = copy, held.clock.writes()
     return copy
 
 
@@ -77,6 +81,7 @@ def _refresh(link: Mirror) -> None:
         link.copy.clock[0] += 1
 
 
-def _versions(held: Held) -> list[int]:
-    """Writes through `.local` pass no clock, but they do raise the shards' own versions."""
-    return [_torch.version(shard) for shard in held.shards]
+def _reduced_narrow(held: Held, there: Plan, dtype: torch.dtype) -> Held:
+    """Finish a sum whose terms were widened from `dtype`, and send it as that."""
+    narrow = plan_between(there.src.with_dtype(dtype), there.dst.with_dtype(dtype))
+    return cast(move(cast(held, dtype), narrow), held.form.dtype)

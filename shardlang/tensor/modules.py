@@ -11,23 +11,38 @@ import torch
 from torch import nn
 
 from shardlang.core.errors import ShardingError
+from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
+from shardlang.rules.traits import NO_TRAITS, Traits
 from shardlang.tensor import checks
 from shardlang.tensor.held import Form
 from shardlang.tensor.placing import form_for, relay
+from shardlang.tensor.roles import Axes, role_of
 from shardlang.tensor.sharded import ShardedTensor, own_attributes
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def shard_module(module: M, specs: Mapping[str, Spec | str], mesh: Mesh, *, source: int | None = None) -> M:
+def shard_module(
+    module: M,
+    specs: Mapping[str, Spec | str],
+    mesh: Mesh,
+    *,
+    source: int | None = None,
+    fully_sharded: Axes | None = None,
+) -> M:
     """Shard `module`'s parameters and buffers in place, and return it. Make optimizers afterwards.
 
     `specs` maps `fnmatch` patterns of names to specs. The first match wins, and the rest is replicated.
     Tied parameters stay one parameter. With `source`, that rank's weights are sent to the others.
+
+    `fully_sharded` names the mesh axes that only store weights: over those a weight is gathered for each use, and
+    over the rest it stays. By default they are the axes that split only first dimensions, or every norm's weight.
     """
     forms = _forms(module, specs, mesh, source)
+    traits = traits_of(module, {name: form.layout for name, form in forms.items()}, mesh, fully_sharded)
+    forms = {name: form.with_traits(traits[name]) for name, form in forms.items()}
     tensors = dict(named_tensors(module))
     plain = {
         name: (tensors[name], form.layout)
@@ -49,6 +64,20 @@ def shard_module(module: M, specs: Mapping[str, Spec | str], mesh: Mesh, *, sour
             setattr(module.get_submodule(path), attribute, new)
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
     return module
+
+
+def traits_of(
+    module: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh, fully_sharded: Axes | None
+) -> dict[str, Traits]:
+    """For each tensor, under its first name. Buffers of indices and masks are data, and so have no role."""
+    parameters = {name: layouts[name] for name, _ in module.named_parameters() if name in layouts}
+    role, names = role_of(parameters, mesh, fully_sharded), tied_names(module)
+    return {
+        name: Traits(role._replace(tied=len(names[name]) > 1))
+        if name in parameters or layout.dtype.is_floating_point
+        else NO_TRAITS
+        for name, layout in layouts.items()
+    }
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -104,11 +104,13 @@ def _from_local(shards: Sequence[torch.Tensor], form: Form) -> ShardedTensor:
         start = _torch.storage_id(shard), shard.storage_offset()
         own.append(shard.clone() if start in seen else shard)  # replicas are written to one by one
         seen.add(start)
-    return wrap(Held(form, own))
+    held = Held(form, own)
+    held.exposed()
+    return wrap(held)
 
 
 def _shards(tensor: ShardedTensor) -> list[torch.Tensor]:
-    return [shard.detach() for shard in refreshed(tensor._held).shards]
+    return [shard.detach() for shard in refreshed(tensor._held).exposed()]
 
 
 class _Assemble(torch.autograd.Function):

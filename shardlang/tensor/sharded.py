@@ -17,6 +17,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
+from shardlang.rules.traits import Role, Traits
 from shardlang.runtime.job import transport_for
 from shardlang.tensor import watch
 from shardlang.tensor.held import Form, Held, form_of, plain_form
@@ -24,6 +25,7 @@ from shardlang.tensor.mirrors import refreshed
 
 _Base: Any = torch.Tensor
 _OWN = ("_held", "_account")
+_ROLE = "_shardlang_role"  # in a pickle's attributes
 
 
 class ShardedTensor(torch.Tensor):
@@ -98,7 +100,9 @@ class ShardedTensor(torch.Tensor):
         if not isinstance(value, ShardedTensor):
             spec = self.spec if value.shape == self.shape else "..."
             value = shardlang.tensor.placing.shard(value.detach(), spec, self.mesh)
-        rebind(self, value._held.alias())
+        form = value._held.form
+        same_place = (form.layout.mesh, form.layout.cuts) == (self.mesh, self.sharding.cuts)
+        rebind(self, value._held.alias(form.with_traits(self._held.form.traits) if same_place else form))
 
     data = property(_Base.data.__get__, _set_data)
 
@@ -137,6 +141,7 @@ class ShardedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         held = refreshed(self._held)
         shards = dict(zip(held.form.positions, (shard.clone() for shard in held.shards), strict=True))
+        role = held.form.traits.role
         state = (
             type(self),
             self.sharding,
@@ -144,7 +149,7 @@ class ShardedTensor(torch.Tensor):
             self.device,
             shards,
             self.requires_grad,
-            own_attributes(self),
+            own_attributes(self) | ({_ROLE: (sorted(role.storage), sorted(role.tensor), role.tied)} if role else {}),
         )
         return _unpickle, state
 
@@ -155,7 +160,8 @@ class ShardedTensor(torch.Tensor):
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], form: Form, size: Any, stride: Any) -> ShardedTensor:
         shards = [inner[f"_shard_{i}"] for i in range(len(inner))]
         dtype, device = (shards[0].dtype, shards[0].device) if shards else (form.dtype, form.device)
-        return wrap(Held(form_of(form.layout.with_dtype(dtype), form.stride, device, form.transport), shards))
+        layout = form.layout.with_dtype(dtype)
+        return wrap(Held(form_of(layout, form.stride, device, form.transport, form.traits), shards))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_shard_") and name[7:].isdigit():
@@ -216,6 +222,9 @@ def _unpickle(
 ) -> ShardedTensor:
     device = next((shard.device for shard in shards.values()), device)
     form = form_of(layout, stride, device, transport_for(layout.mesh))
+    if _ROLE in attributes:
+        storage, tensor_axes, tied = attributes.pop(_ROLE)
+        form = form.with_traits(Traits(Role(frozenset(storage), frozenset(tensor_axes), tied)))
     if not set(form.positions) <= shards.keys():
         raise ShardingError(
             f"this pickle has the shards at positions {list(shards)} of {layout.mesh}, and this process needs others.\n"

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from shardlang import _torch
+from shardlang.core.layout import Layout
+from shardlang.rules.costs import Work
 from shardlang.tensor.held import Form
 
 
@@ -64,6 +66,10 @@ class Task:
     unchecked: frozenset[int] = frozenset()
     """Results that only a matching backward kernel reads, whose local shapes are the kernel's affair."""
     functions: list[Callable[..., Any]] | None = attrs.field(default=None, init=False)
+
+    def work(self, layouts: Sequence[Layout]) -> Work:
+        """`layouts` are those of its operands, and then of its results."""
+        return Work.of(self.name, layouts) if self.offsets is None else Work()
 
     def compile(self, positions: Sequence[int], slots: int) -> list[Callable[..., Any]]:
         names, functions = [f"v{i}" for i in range(slots)], []

@@ -8,12 +8,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import torch
+
 from shardlang import _torch
+from shardlang.rules.traits import Phase
 
 if TYPE_CHECKING:
     from shardlang.plans.steps import Plan
     from shardlang.rules.strategy import Strategy
-    from shardlang.tensor.held import Held
+    from shardlang.tensor.held import Form, Held
     from shardlang.tensor.task import Task
 
 Proceed: TypeAlias = Callable[[Any, tuple, dict], Any]
@@ -23,7 +26,8 @@ class Observer:
     """Override what you need. Ops that are made of other ops make `call` nest."""
 
     traces = False  # true if it is making a graph, to be run later
-    backward = False  # true while it replays a traced backward pass
+    phase: Phase | None = None  # that of the op which it replays
+    differentiated: Sequence[Form] = ()  # while it replays a backward op, the operands of its forward op
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: Proceed) -> Any:
         """Wraps an op on sharded tensors."""
@@ -99,9 +103,19 @@ def _count(change: int) -> None:
         count += change
 
 
-def in_backward() -> bool:
-    """Whether a backward pass is running, or a traced one is being planned."""
-    return _torch.backward_node() is not None or any(observer.backward for observer in observers())
+def replayer() -> Observer | None:
+    """The observer that runs traced or recorded ops again, if there is one. Autograd knows nothing of those."""
+    return next((observer for observer in observers() if observer.phase), None) if count else None
+
+
+def phase() -> Phase:
+    if (observer := replayer()) and observer.phase:
+        return observer.phase
+    if _torch.backward_node() is None:
+        return Phase.FORWARD if torch.is_grad_enabled() or _torch.in_custom_forward() else Phase.INFERENCE
+    # With `create_graph`, backward's own ops have gradients too. That also keeps the graph.
+    recomputes = torch.is_grad_enabled() and (_torch.saving_is_hooked() or not _torch.keeps_graph())
+    return Phase.RECOMPUTE if recomputes else Phase.BACKWARD
 
 
 def tracing() -> bool:

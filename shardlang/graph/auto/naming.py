@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import fx
 
-from shardlang.graph.costs import neutral_name
 from shardlang.graph.jit.traces import Trace
+from shardlang.rules.costs import neutral_name
 
 
 def node_names(traced: Trace) -> dict[fx.Node, str]:

@@ -25,9 +25,9 @@ from shardlang.graph.auto.naming import folded, node_names
 from shardlang.graph.auto.problem import Problem
 from shardlang.graph.auto.solution import Solution
 from shardlang.graph.auto.step import Step, checked
-from shardlang.graph.costs import Hardware, neutral_name
 from shardlang.graph.garbage import without_collection
 from shardlang.graph.jit.policies import Choice
+from shardlang.rules.costs import Hardware, neutral_name
 from shardlang.runtime.job import runs_here, transport_for
 from shardlang.tensor.modules import tied_names
 

@@ -15,12 +15,11 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.graph.auto.memory import activation_bytes, staging_bytes
-from shardlang.graph.costs import Hardware, Work
 from shardlang.graph.jit import trees
 from shardlang.graph.jit.blanks import Like
 from shardlang.graph.jit.lookahead import plan_backward, plan_forward, usual_tangent
 from shardlang.graph.jit.lowering import Lowered
+from shardlang.graph.jit.memory import activation_bytes, staging_bytes
 from shardlang.graph.jit.passes import overlap
 from shardlang.graph.jit.policies import Policy
 from shardlang.graph.jit.program import Compute
@@ -31,10 +30,12 @@ from shardlang.graph.jit.tracing import trace
 from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
+from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import DRY
 from shardlang.tensor.held import Form, form_of
-from shardlang.tensor.modules import first_matches
+from shardlang.tensor.modules import first_matches, traits_of
+from shardlang.tensor.roles import Axes
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -89,9 +90,11 @@ class Step:
     def state_bytes(self, node: fx.Node, layout: Layout) -> int:
         return round(layout.nbytes * (2 + self.hardware.optimizer_states if node in self.trained else 1))
 
-    def price(self, layouts: Mapping[fx.Node, Layout], policy: Policy | None) -> tuple[Estimate, Graph]:
+    def price(
+        self, layouts: Mapping[fx.Node, Layout], policy: Policy | None, fully_sharded: Axes | None = None
+    ) -> tuple[Estimate, Graph]:
         """The cost of exactly the programs that `jit` runs."""
-        likes = [n.meta["like"].with_layout(layouts[n]) if n in layouts else n.meta["like"] for n in self.trace.inputs]
+        likes = self._likes(layouts, fully_sharded)
         stages = [forward := plan_forward(self.trace, likes, policy)]
         results = forward.program.outputs[: len(self.trace.outputs)]
         if self.trace.grads:
@@ -111,14 +114,20 @@ class Step:
         received = graph.received or (0,) * self.mesh.size
         return Estimate(seconds + compute, compute, peak, held, received), graph
 
-    def _layout(self, like: Like) -> Layout:
-        return like.layout if isinstance(like, Form) else Layout.whole(like.shape, self.mesh, like.dtype)
+    def _likes(self, layouts: Mapping[fx.Node, Layout], fully_sharded: Axes | None) -> list[Like]:
+        """The trace's inputs, as `shard_module` and `shard` would make them."""
+        likes = {
+            n: n.meta["like"].with_layout(layouts[n]) if n in layouts else n.meta["like"] for n in self.trace.inputs
+        }
+        owned = {name: likes[node].layout for name, node in self.owned.items()}
+        for name, traits in traits_of(self.module, owned, self.mesh, fully_sharded).items():
+            likes[self.owned[name]] = likes[self.owned[name]].with_traits(traits)
+        return list(likes.values())
 
     def _graph(self, stages: list[Lowered]) -> Graph:
         for step in (step for stage in stages for step in stage.program.body):
             if isinstance(step, Compute) and step.node is not None:
-                layouts = [self._layout(value.like) for value in step.reads + step.makes if value.like is not None]
-                step.node.compute_seconds += self.hardware.seconds(Work.of(step.task, layouts))
+                step.node.compute_seconds += self.hardware.seconds(step.work())
         nodes = [node for stage in stages for node in recorded(stage)]
         for index, route in stages[-1].owed.items():
             if route.communicates:
@@ -131,7 +140,7 @@ class Step:
 def streaming_seconds(route: Plan) -> float:
     """A plan's time when it shares a bucket, and so a latency, with many others."""
     links = route.dst.mesh.links
-    return sum(max(s.received) / min(links[a].bandwidth for a in s.axes) for s in route.steps if s.communicates)
+    return sum(s.busiest / min(links[a].bandwidth for a in s.axes) for s in route.steps if s.communicates)
 
 
 def as_arguments(args: Any) -> tuple:

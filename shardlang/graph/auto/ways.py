@@ -22,11 +22,11 @@ from shardlang.graph.auto.naming import node_names, starred
 from shardlang.graph.auto.slots import Slot, Slots, Use, splits
 from shardlang.graph.auto.solver import Costs
 from shardlang.graph.auto.step import Step
-from shardlang.graph.costs import PRODUCTS, neutral_name
 from shardlang.graph.jit.traces import filled, operands_of, other_arguments
 from shardlang.graph.trial import Outcome, trial
 from shardlang.rules.binding import Binding
 from shardlang.rules.call import Call
+from shardlang.rules.costs import PRODUCTS, neutral_name
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.placement import place
 from shardlang.runtime.transport import DRY

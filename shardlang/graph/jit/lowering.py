@@ -15,7 +15,7 @@ from shardlang.graph.jit import simplify
 from shardlang.graph.jit.blanks import Like, blank, spare_generators
 from shardlang.graph.jit.policies import Choice, Policy
 from shardlang.graph.jit.program import Emit, Program, Value
-from shardlang.graph.jit.traces import Trace, base, filled, written
+from shardlang.graph.jit.traces import Trace, base, filled, operands_of, written
 from shardlang.graph.jit.transcript import Transcript
 from shardlang.graph.nodes import Node
 from shardlang.plans.planner import plan as plan_between
@@ -44,10 +44,11 @@ class Lowered:
     owed: dict[int, Plan]  # by input, the plans that take them there
     saved: dict[Any, Hashable]  # a forward program's further outputs, nodes and keys, and what `record` calls them
     detached: frozenset[int] = frozenset()  # outputs that are copies of views of inputs
+    forms: dict[fx.Node, Form] = attrs.Factory(dict)  # of its sharded tensors
     backwards: dict[Any, Lowered] = attrs.Factory(dict)  # those planned for it, by their tangents
 
     @property
-    def seconds(self) -> float:
+    def sending_seconds(self) -> float:
         return sum(p.seconds for p in (*(t.plan for t in self.program.transfers()), *self.owed.values()))
 
 
@@ -73,18 +74,7 @@ def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowere
 
 def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like], policy: Policy) -> Lowered:
     """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
-    tables = _table_layouts(trace, [value.like for value in forward.program.inputs])
-
-    def with_tables(node: fx.Node, call: Call) -> Choice:
-        choice = policy(node, call)
-        if node not in tables or choice != Choice():
-            return choice
-        # Beside a term that is still to be reduced, such as a tied head's, it may as well be pending too.
-        terms = (lowering.env.get(term) for user in node.users for term in user.all_input_nodes)
-        layouts = (current(term._held).form.layout for term in terms if isinstance(term, ShardedTensor))
-        return Choice((), (next((x for x in layouts if x.reduced() == tables[node]), tables[node]),))
-
-    lowering, made = _Lowering(with_tables, backward=True), forward.program.outputs
+    lowering, made = _Lowering(policy, backward=True, forms=forward.forms), forward.program.outputs
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
     wanted = {
         i: node for i, node in trace.grads.items() if node not in zero and not trace.feeds[i].isdisjoint(tangents)
@@ -122,9 +112,9 @@ def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
 class _Lowering(Transcript):
     """Replays a trace's nodes, each in the layouts that `policy` chooses."""
 
-    def __init__(self, policy: Policy, backward: bool) -> None:
+    def __init__(self, policy: Policy, backward: bool, forms: Mapping[fx.Node, Form] | None = None) -> None:
         super().__init__(backward)
-        self.policy = policy
+        self.policy, self.forms = policy, dict(forms or {})
         self.env: dict[Any, Any] = {}
         self.steps: dict[fx.Node, tuple[Call, Strategy]] = {}
         self.targets: dict[fx.Node, Layout] = {}
@@ -133,7 +123,7 @@ class _Lowering(Transcript):
 
     def finish(self, outputs: list[Value]) -> Lowered:
         program = Program(tuple(self.inputs), tuple(self.body), tuple(outputs))
-        return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, {})
+        return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, {}, forms=self.forms)
 
     def given(self, item: Any, like: Like | None, recorded: Hashable = None) -> Any:
         if like is None:
@@ -199,7 +189,14 @@ class _Lowering(Transcript):
         call = describe(
             node.target, args, kwargs, [current(t._held) if isinstance(t, ShardedTensor) else t for t in tensors]
         )
+        for operand, tensor in zip(operands_of(node), tensors, strict=True):
+            if isinstance(tensor, ShardedTensor):
+                self.forms[operand] = current(tensor._held).form
+        call = attrs.evolve(call, phase=node.meta["phase"])
+        self.phase = call.phase
         choice = self.policy(node, call)
+        read = node.meta.get("differentiates", ()) if choice == Choice() else ()
+        self.differentiated = [self.forms[value] for value in read if value in self.forms]
 
         def proceed(op: Any, args: tuple, kwargs: dict) -> Any:
             if choice.inputs:
@@ -229,15 +226,3 @@ def _zeros(like: Like) -> torch.Tensor:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return same_strides(tensor.shape, tensor.stride(), dense_stride(tuple(tensor.shape), tensor.stride()))
-
-
-def _table_layouts(trace: Trace, likes: Sequence[Any]) -> dict[fx.Node, Layout]:
-    """An embedding's gradient is not given the table, so it is told the layout of the input that it ends in."""
-    found, ends = {}, [(node, likes[i]) for i, node in trace.grads.items() if isinstance(likes[i], Form)]
-    while ends:
-        node, like = ends.pop()
-        if node.target is aten.embedding_dense_backward.default and node.meta["like"].shape == like.shape:
-            found[node] = like.layout.reduced().with_dtype(node.meta["like"].dtype)
-        elif node.target in (aten.add.Tensor, aten._to_copy.default):
-            ends += [(source, like) for source in node.all_input_nodes]
-    return found

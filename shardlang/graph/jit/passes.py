@@ -12,6 +12,7 @@ from shardlang.graph.jit.lowering import Lowered
 from shardlang.graph.jit.program import Compute, Draw, Instruction, Plain, Program, Start, Transfer, Value, Wait
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Exchange
+from shardlang.tensor.held import Form
 
 BUCKET_BYTES = 1 << 20  # moves are copied into one message while they add up to less than this
 
@@ -60,7 +61,10 @@ def merge_moves(program: Program) -> Program:
 
 def _is_reshard(step: Transfer) -> bool:
     shifts = any(isinstance(part, Exchange) and (part.shift or part.mirrored) for part in step.plan.steps)
-    return not (step.writes or shifts) and step.plan.src.mesh == step.plan.dst.mesh
+    # A weight's gathered copy is as large as the weight, so it is made for each use, as in eager execution.
+    source = step.reads[0].like
+    of_weight = isinstance(source, Form) and source.traits.role is not None and step.plan.communicates
+    return not (step.writes or shifts or of_weight) and step.plan.src.mesh == step.plan.dst.mesh
 
 
 @attrs.define

@@ -9,10 +9,12 @@ from typing import Any
 
 import attrs
 
+from shardlang.core.layout import Layout
 from shardlang.core.units import format_bytes
 from shardlang.graph.jit.blanks import Like
 from shardlang.graph.nodes import Node
 from shardlang.plans.steps import Plan, busiest_bytes
+from shardlang.rules.costs import Work
 from shardlang.tensor.held import Form
 from shardlang.tensor.task import LocalCall, Task
 
@@ -60,6 +62,13 @@ class Compute(Instruction):
 
     def label(self) -> str:
         return self.task.name
+
+    def work(self) -> Work:
+        likes = [value.like for value in self.reads + self.makes if value.like is not None]
+        mesh = next(like.layout.mesh for like in likes if isinstance(like, Form))
+        return self.task.work(
+            [x.layout if isinstance(x, Form) else Layout.whole(x.shape, mesh, x.dtype) for x in likes]
+        )
 
 
 @attrs.frozen(eq=False)

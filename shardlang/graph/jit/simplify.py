@@ -19,7 +19,7 @@ _SHAPE_ONLY = ("_like", "new_")
 
 
 def simplify(trace: Trace) -> None:
-    """Drop the views that change nothing. Make equal views one, so that their moves can be shared, and
+    """Drop the views that change nothing. Make equal views and casts one, so that their moves can be shared, and
     equal plain tensors, such as the mask that each layer makes."""
     if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in trace.graph.nodes):
         return
@@ -27,15 +27,16 @@ def simplify(trace: Trace) -> None:
     replaced: dict[fx.Node, fx.Node] = {}
     changing = {base(node) for node in (*trace.outputs, *trace.grads.values())} | written(trace.graph.nodes)
     for node in [node for node in trace.graph.nodes if node.op == "call_function" and "like" in node.meta]:
-        if is_view(node.target) or (
-            _is_plain_and_pure(node) and changing.isdisjoint(map(base, [node, *node.all_input_nodes]))
-        ):
+        repeatable = node.target is aten._to_copy.default or _is_plain_and_pure(node)
+        if is_view(node.target) or (repeatable and changing.isdisjoint(map(base, [node, *node.all_input_nodes]))):
             key = (node.target, *operands_of(node), other_arguments(node), node.meta["backward"])
             same = _original(node) or seen.setdefault(key, node)
             if same is not node:
                 replaced[node] = same
                 node.replace_all_uses_with(same)
                 trace.graph.erase_node(node)
+    for node in trace.nodes(backward=True):
+        node.meta["differentiates"] = [replaced.get(read, read) for read in node.meta.get("differentiates", ())]
     trace.outputs = [replaced.get(node, node) for node in trace.outputs]
     trace.grads = {i: replaced.get(node, node) for i, node in trace.grads.items()}
     kept = {*trace.outputs, *trace.grads.values()}

@@ -1,8 +1,8 @@
 """A traced function: one fx graph of its forward and backward pass, and what can be asked of a node.
 
 The graph is in terms of whole tensors, and keeps views and writes as they are. Each node's `meta` has
-`like` (a `Like`, if it is one tensor), `results` (the nodes of its tensors), `scope`, `backward` and `keys`
-(the random keys that it drew).
+`like` (a `Like`, if it is one tensor), `results` (the nodes of its tensors), `scope`, `backward`, `phase` and `keys`
+(the random keys that it drew). A backward op has `differentiates`: the nodes that its forward op read.
 """
 
 from __future__ import annotations

@@ -22,12 +22,14 @@ from shardlang.graph.jit.captures import Captures
 from shardlang.graph.jit.traces import Trace
 from shardlang.graph.scopes import Scopes
 from shardlang.rules.call import dense_stride, leaves, leaves_of, substitute
+from shardlang.rules.traits import Phase
 from shardlang.runtime.transport import DRY
-from shardlang.tensor import dispatch, padding, watch
+from shardlang.tensor import dispatch, gradient_layouts, padding, watch
 from shardlang.tensor.held import Form, form_of
 from shardlang.tensor.keys import fresh_key
 from shardlang.tensor.sharded import ShardedTensor
 
+_NODES = "shardlang.node"
 _SEED = 0x5EED_0F_7ACE
 
 
@@ -137,6 +139,7 @@ class _Tracer(watch.Observer):
                 self._note_plain_draw(args)
         if result is None or leaves_of(result, torch.Tensor):
             meta = {"scope": self.scopes.here(), "backward": self.in_backward, "keys": self.keys}
+            meta |= self._place_in_step(args, kwargs)
             node = self.graph.call_function(torch.ops.aten.lift_fresh_copy.default if constant else op, *operands)
             node.meta.update(meta, results=[])
             for i, leaf in enumerate(leaves(result)):
@@ -145,6 +148,16 @@ class _Tracer(watch.Observer):
                     self._bind(leaf, part).meta.update(meta)
                     node.meta["results"].append(part)
         return result
+
+    def _place_in_step(self, args: tuple, kwargs: dict) -> dict[str, Any]:
+        """The op's phase; and for a backward op, the nodes of the tensors that its forward op read."""
+        for tensor in leaves_of((args, kwargs), ShardedTensor):
+            gradient_layouts.note(tensor, _NODES, self.nodes[id(tensor)][1])
+        phase = watch.phase()
+        if not self.in_backward:
+            return {"phase": phase if phase is Phase.INFERENCE else Phase.FORWARD}
+        read = gradient_layouts.noted(_NODES, lambda leaf: self.nodes.get(id(leaf), (None, None))[1])
+        return {"phase": phase, "differentiates": read if phase is Phase.BACKWARD else []}
 
     def drew(self, key: int, *how: Any) -> None:
         self.keys.append(int(key))

@@ -20,6 +20,7 @@ from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import leaves, leaves_of, substitute
 from shardlang.rules.lookup import is_view, written_leaves
+from shardlang.rules.traits import Phase
 from shardlang.tensor import watch
 from shardlang.tensor.actions import move
 from shardlang.tensor.held import Held
@@ -34,6 +35,7 @@ class Transcript(watch.Observer):
 
     def __init__(self, backward: bool) -> None:
         self.backward, self.recorder = backward, Recorder()
+        self.phase = Phase.BACKWARD if backward else Phase.FORWARD
         self.keys: dict[int, Value] = {}  # by the key that the trace drew, so that a replayed draw is the same
         self.to_draw: Iterator[int] = iter(())  # the keys that the trace drew for the running op
         self.inputs: list[Value] = []

@@ -8,6 +8,7 @@ import torch
 from shardlang.rules.call import Call
 from shardlang.rules.signature import ANY_REDUCTION, Rule, spell
 from shardlang.rules.table import rule, rule_for
+from shardlang.rules.traits import Phase
 
 
 def pointwise(call: Call, flows: tuple[str, ...] = ()) -> Rule:
@@ -45,7 +46,10 @@ def _log_sigmoid(call: Call) -> Rule:
 
 @rule_for("_to_copy")
 def _cast(call: Call) -> Rule:
-    return pointwise(call, ANY_REDUCTION if widens(call.operands[0].dtype, call.results[0].dtype) else ())
+    """A pending sum is finished in its own dtype. Only a gradient is widened first, as more terms may join it."""
+    old, new = call.operands[0].dtype, call.results[0].dtype
+    flows = old == new or (widens(old, new) and call.phase is Phase.BACKWARD)
+    return pointwise(call, ANY_REDUCTION if flows else ())
 
 
 def widens(old: torch.dtype, new: torch.dtype) -> bool:

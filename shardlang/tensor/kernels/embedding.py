@@ -6,15 +6,11 @@ from typing import Any
 
 import torch
 
-from shardlang import _torch
 from shardlang.core.stripes import Holding
 from shardlang.rules.placement import Site
-from shardlang.tensor import watch
-from shardlang.tensor.dispatch import execute
 from shardlang.tensor.kernels.indices import to_local
-from shardlang.tensor.registry import handler, kernel
+from shardlang.tensor.registry import kernel
 from shardlang.tensor.replicas import deterministically
-from shardlang.tensor.sharded import ShardedTensor
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -59,16 +55,3 @@ def add_rows_(total: Tensor, grad: Tensor, ids: Tensor, held: Holding, padding: 
 
 def add_rows(total: Tensor, *args: Any) -> Tensor:
     return add_rows_(total.clone(), *args)
-
-
-@handler("embedding_dense_backward.default")
-def _in_the_tables_layout(op: Any, grad: Tensor, ids: Any, rows: int, *options: Any) -> Any:
-    """The op is not given the table, so its layout is read off the leaf that this backward node feeds."""
-    node = None if any(observer.backward for observer in watch.observers()) else _torch.backward_node()
-    while node is not None and node.next_functions:
-        node = node.next_functions[0][0]
-        table, sharded = getattr(node, "variable", None), grad if isinstance(grad, ShardedTensor) else ids
-        if isinstance(table, ShardedTensor) and table.shape == (rows, grad.shape[-1]) and table.mesh == sharded.mesh:
-            want = table.sharding.reduced().with_dtype(grad.dtype)
-            return execute(op, (grad, ids, rows, *options), {}, (want,), handle=False)
-    return NotImplemented

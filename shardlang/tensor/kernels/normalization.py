@@ -1,4 +1,4 @@
-"""Softmax and norm layers over a split dimension, from sums and maxima that only exchange statistics."""
+"""Norm layers over a split dimension, from sums that only exchange statistics."""
 
 from __future__ import annotations
 
@@ -11,45 +11,6 @@ from shardlang.tensor.kernels.reductions import wide
 from shardlang.tensor.registry import expansion, handler
 
 Tensor = torch.Tensor
-
-
-def _shifted(x: Tensor, dim: int) -> Tensor:
-    x = x.to(wide(x.dtype))
-    return x - x.amax(dim, keepdim=True)
-
-
-@expansion("_softmax")
-def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    weights = _shifted(x, dim).exp_()
-    return weights.div_(weights.sum(dim, keepdim=True))
-
-
-@expansion("_safe_softmax")
-def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A row that is masked throughout gives zeros."""
-    x = x.to(dtype or x.dtype)
-    x = x.to(wide(x.dtype))
-    top = x.amax(dim, keepdim=True)
-    weights = (x - top).exp_()
-    return weights.div_(weights.sum(dim, keepdim=True)).masked_fill_(top == -torch.inf, 0)
-
-
-@expansion("_log_softmax")
-def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted = _shifted(x, dim)
-    return shifted.sub_(shifted.exp().sum(dim, keepdim=True).log())
-
-
-@expansion("_softmax_backward_data")
-def _softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    product = grad.to(wide(grad.dtype)) * out
-    return product.addcmul_(out, product.sum(dim, keepdim=True), value=-1)
-
-
-@expansion("_log_softmax_backward_data")
-def _log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    total = grad.sum(dim, keepdim=True, dtype=wide(grad.dtype))
-    return out.to(total.dtype).exp().mul_(-total).add_(grad)
 
 
 def _normalize(x: Tensor, dims: list[int], eps: float, centre: bool = True) -> tuple[Tensor, Any, Tensor, Tensor]:
