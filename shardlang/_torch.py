@@ -177,6 +177,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(callback)
 
 
+def grad_under_modes(outputs: list[torch.Tensor], inputs: list[torch.Tensor], tangents: list[torch.Tensor]) -> Any:
+    """As `torch.autograd.grad` with `allow_unused`, which would hide function modes from a checkpoint's second run."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    return run(tuple(outputs), tuple(tangents), False, False, tuple(inputs), True, accumulate_grad=False)
+
+
 def backward_id() -> int:
     """A number for the running backward pass; -1 outside one."""
     return torch._C._current_graph_task_id()

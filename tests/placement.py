@@ -25,7 +25,10 @@ class _DefaultDevice(DeviceContext):
 
     @property
     def device(self):
-        ours = sys._getframe(2).f_globals.get("__name__", "").startswith("shardlang")
+        caller = sys._getframe(2)
+        while caller.f_code.co_name == "__torch_function__":  # another mode, such as jit's, only passes the call on
+            caller = caller.f_back
+        ours = caller.f_globals.get("__name__", "").startswith("shardlang")
         return None if ours and sys._getframe(1).f_code.co_name == "__torch_function__" else self._device
 
     @device.setter

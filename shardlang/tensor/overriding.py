@@ -40,6 +40,10 @@ def override(target: Any, op: Any) -> Callable[[], None]:
     return undo
 
 
+def is_overridden(target: Any) -> bool:
+    return target in _stacks
+
+
 def _overridable() -> Any:
     return torch.overrides.get_overridable_functions().values()
 

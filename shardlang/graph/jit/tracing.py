@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from shardlang import _torch
 from shardlang.core.errors import ShardingError, user_line
 from shardlang.graph.jit import trees
+from shardlang.graph.jit.attention import DropMasks
 from shardlang.graph.jit.blanks import Like, blank, like_of, spare_generators, without_data
 from shardlang.graph.jit.captures import Captures
 from shardlang.graph.jit.traces import Trace
@@ -35,9 +36,16 @@ def trace(
     fn: Callable[..., Any], args: tuple, kwargs: dict, describe: Callable[[torch.Tensor], Like] = like_of
 ) -> Trace:
     """Run `fn`, and the backward pass from all its results, on a stand-in for each tensor."""
-    tracer = _Tracer(describe)
+    tracer = _Tracer(describe, drop_masks=True)
     try:
-        return tracer.run(fn, args, kwargs)
+        try:
+            return tracer.run(fn, args, kwargs)
+        except RuntimeError:
+            # Without its mask, attention saves other tensors, and autograd may object: to a later write to the keys,
+            # or to a checkpoint whose second run could not see where the mask came from.
+            if not tracer.masks.dropped:
+                raise
+        return _Tracer(describe, drop_masks=False).run(fn, args, kwargs)
     except (*_torch.NEEDS_DATA[:3], ShardingError) as error:
         if isinstance(error, ShardingError) and "needs data" not in str(error):
             raise
@@ -70,12 +78,13 @@ class _Tracer(watch.Observer):
 
     traces = True
 
-    def __init__(self, describe: Callable[[torch.Tensor], Like]) -> None:
+    def __init__(self, describe: Callable[[torch.Tensor], Like], drop_masks: bool) -> None:
         self.graph, self.scopes, self.describe = fx.Graph(), Scopes(), describe
         self.nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
         self.twins: dict[int, tuple[torch.Tensor, torch.Tensor, fx.Node]] = {}  # by the real tensor's id
         self.fixed: dict[int, tuple[torch.Tensor, torch.Tensor, fx.Node]] = {}
         self.captures = Captures(self.stand_in)
+        self.masks = DropMasks(self.graph, self.nodes if drop_masks else {})
         self.busy = self.in_backward = False
         self.outer_node = _torch.backward_node()
         self.keys: list[int] = []
@@ -92,7 +101,7 @@ class _Tracer(watch.Observer):
                 for value in (fn, *trees.constants(skeleton)):
                     self.captures.add(value)
                 found = register_module_forward_pre_hook(lambda module, _: self.captures.add(module))
-                with found, self.scopes.following(), _Mode(self):
+                with found, self.scopes.following(), self.masks, _Mode(self):
                     result = fn(*arguments[0], **arguments[1])
                     self._check(arguments, twins, skeleton)
                     assigned = self.captures.assignments(self.is_traced)
@@ -195,6 +204,7 @@ class _Tracer(watch.Observer):
         feeds, (tangents, grads) = _feeds(outputs, leaves), self._backward(outputs, leaves)
         if len(rows) != len(self.twins) + len(self.fixed):
             raise untraceable("its backward pass reads a tensor that its forward pass does not", "Pass it in.")
+        self.masks.erase_repeats({*nodes, *grads.values()})
         fixed, order = [real for real, _, _ in self.fixed.values()], [places[id(tensor)] for tensor in returned]
         inputs, targets = [node for _, _, node in rows], [(home, key) for home, key, _ in assigned]
         return Trace(self.graph, inputs, self.captures, fixed, nodes, skeleton, order, targets, tangents, grads, feeds)
@@ -209,7 +219,7 @@ class _Tracer(watch.Observer):
         nodes = {i: self._bind(t, self.graph.placeholder(f"tangent_{i}")) for i, t in zip(live, tangents, strict=True)}
         try:
             with _torch.without_autocast():
-                found = torch.autograd.grad([*live.values()], [*wanted.values()], tangents, allow_unused=True)
+                found = _torch.grad_under_modes([*live.values()], [*wanted.values()], tangents)
         except RuntimeError as error:
             if "use_reentrant" not in str(error):
                 raise
