@@ -13,9 +13,10 @@ from torch import fx
 from shardlang.core.layout import Layout
 from shardlang.graph.jit import simplify
 from shardlang.graph.jit.blanks import Like, blank, spare_generators
+from shardlang.graph.jit.parts import Parts
 from shardlang.graph.jit.policies import Choice, Policy
 from shardlang.graph.jit.program import Emit, Program, Value
-from shardlang.graph.jit.traces import Trace, base, filled, written
+from shardlang.graph.jit.traces import Trace, base, written
 from shardlang.graph.jit.transcript import Transcript
 from shardlang.graph.nodes import Node
 from shardlang.plans.planner import plan as plan_between
@@ -53,14 +54,14 @@ class Lowered:
 
 def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowered:
     """The program from the inputs to the outputs, and to the values that backward needs."""
-    lowering = _Lowering(policy, backward=False)
+    lowering = _Lowering(trace, policy, backward=False)
     with lowering.running():
         given = [lowering.given(node, like) for node, like in zip(trace.inputs, likes, strict=True)]
         for node in trace.nodes(backward=False):
             lowering.replay(node)
         later = trace.nodes(backward=True)
         read = [source for node in later for source in node.all_input_nodes] + [*trace.grads.values()]
-        saved: list[Any] = [node for node in dict.fromkeys(read) if node in lowering.env]
+        saved: list[Any] = lowering.parts.to_save(read)
         keys = [key for key in dict.fromkeys(k for node in later for k in node.meta["keys"]) if key in lowering.keys]
         clocks = {id(t._held.clock) for t in given if isinstance(t, ShardedTensor)}
         detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], clocks)]
@@ -84,7 +85,7 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
         layouts = (current(term._held).form.layout for term in terms if isinstance(term, ShardedTensor))
         return Choice((), (next((x for x in layouts if x.reduced() == tables[node]), tables[node]),))
 
-    lowering, made = _Lowering(with_tables, backward=True), forward.program.outputs
+    lowering, made = _Lowering(trace, with_tables, backward=True), forward.program.outputs
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
     wanted = {
         i: node for i, node in trace.grads.items() if node not in zero and not trace.feeds[i].isdisjoint(tangents)
@@ -103,7 +104,7 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
         for i, node in trace.tangents.items():
             lowering.tangent(node, tangents.get(i), made[i].like)
         changed = written(trace.nodes(backward=True))
-        for node in trace.nodes(backward=True):
+        for node in lowering.parts.with_unsaved(trace.nodes(backward=True)):
             lowering.replay(node, zero)
             if base(node) not in changed:
                 emit(node)
@@ -122,10 +123,11 @@ def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
 class _Lowering(Transcript):
     """Replays a trace's nodes, each in the layouts that `policy` chooses."""
 
-    def __init__(self, policy: Policy, backward: bool) -> None:
+    def __init__(self, trace: Trace, policy: Policy, backward: bool) -> None:
         super().__init__(backward)
         self.policy = policy
         self.env: dict[Any, Any] = {}
+        self.parts = Parts(trace, self.env)
         self.steps: dict[fx.Node, tuple[Call, Strategy]] = {}
         self.targets: dict[fx.Node, Layout] = {}
         self.owed: dict[int, Plan] = {}
@@ -163,7 +165,7 @@ class _Lowering(Transcript):
 
     def replay(self, node: fx.Node, zero: Collection[fx.Node] = ()) -> None:
         op: Any = node.target
-        args, kwargs = filled(node.args, self.env.__getitem__), filled(node.kwargs, self.env.__getitem__)
+        args, kwargs = self.parts.arguments(node)
         if op is operator.getitem:
             self.env[node] = list(leaves(args[0]))[args[1]]
         elif term := simplify.kept_term(node, zero):
@@ -200,6 +202,7 @@ class _Lowering(Transcript):
             node.target, args, kwargs, [current(t._held) if isinstance(t, ShardedTensor) else t for t in tensors]
         )
         choice = self.policy(node, call)
+        args, kwargs = self.parts.sliced(node, call, choice, args, kwargs)
 
         def proceed(op: Any, args: tuple, kwargs: dict) -> Any:
             if choice.inputs:
