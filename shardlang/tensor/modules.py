@@ -69,12 +69,12 @@ def shard_module(
 def traits_of(
     module: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh, fully_sharded: Axes | None
 ) -> dict[str, Traits]:
-    """For each tensor, under its first name. Buffers of indices and masks are data, and so have no role."""
+    """For each tensor, under its first name. A buffer counts as a weight only if it is split and holds floats."""
     parameters = {name: layouts[name] for name, _ in module.named_parameters() if name in layouts}
     role, names = role_of(parameters, mesh, fully_sharded), tied_names(module)
     return {
         name: Traits(role._replace(tied=len(names[name]) > 1))
-        if name in parameters or layout.dtype.is_floating_point
+        if name in parameters or (layout.split_axes and layout.dtype.is_floating_point)
         else NO_TRAITS
         for name, layout in layouts.items()
     }

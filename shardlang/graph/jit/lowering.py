@@ -13,9 +13,10 @@ from torch import fx
 from shardlang.core.layout import Layout
 from shardlang.graph.jit import simplify
 from shardlang.graph.jit.blanks import Like, blank, spare_generators
+from shardlang.graph.jit.parts import Parts
 from shardlang.graph.jit.policies import Choice, Policy
 from shardlang.graph.jit.program import Emit, Program, Value
-from shardlang.graph.jit.traces import Trace, base, filled, operands_of, written
+from shardlang.graph.jit.traces import Trace, base, operands_of, written
 from shardlang.graph.jit.transcript import Transcript
 from shardlang.graph.nodes import Node
 from shardlang.plans.planner import plan as plan_between
@@ -54,14 +55,14 @@ class Lowered:
 
 def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowered:
     """The program from the inputs to the outputs, and to the values that backward needs."""
-    lowering = _Lowering(policy, backward=False)
+    lowering = _Lowering(trace, policy, backward=False)
     with lowering.running():
         given = [lowering.given(node, like) for node, like in zip(trace.inputs, likes, strict=True)]
         for node in trace.nodes(backward=False):
             lowering.replay(node)
         later = trace.nodes(backward=True)
         read = [source for node in later for source in node.all_input_nodes] + [*trace.grads.values()]
-        saved: list[Any] = [node for node in dict.fromkeys(read) if node in lowering.env]
+        saved: list[Any] = lowering.parts.to_save(read)
         keys = [key for key in dict.fromkeys(k for node in later for k in node.meta["keys"]) if key in lowering.keys]
         clocks = {id(t._held.clock) for t in given if isinstance(t, ShardedTensor)}
         detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], clocks)]
@@ -74,7 +75,8 @@ def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowere
 
 def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like], policy: Policy) -> Lowered:
     """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
-    lowering, made = _Lowering(policy, backward=True, forms=forward.forms), forward.program.outputs
+    lowering, made = _Lowering(trace, policy, backward=True), forward.program.outputs
+    lowering.forms |= forward.forms
     zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
     wanted = {
         i: node for i, node in trace.grads.items() if node not in zero and not trace.feeds[i].isdisjoint(tangents)
@@ -93,7 +95,7 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
         for i, node in trace.tangents.items():
             lowering.tangent(node, tangents.get(i), made[i].like)
         changed = written(trace.nodes(backward=True))
-        for node in trace.nodes(backward=True):
+        for node in lowering.parts.with_unsaved(trace.nodes(backward=True)):
             lowering.replay(node, zero)
             if base(node) not in changed:
                 emit(node)
@@ -112,10 +114,12 @@ def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
 class _Lowering(Transcript):
     """Replays a trace's nodes, each in the layouts that `policy` chooses."""
 
-    def __init__(self, policy: Policy, backward: bool, forms: Mapping[fx.Node, Form] | None = None) -> None:
+    def __init__(self, trace: Trace, policy: Policy, backward: bool) -> None:
         super().__init__(backward)
-        self.policy, self.forms = policy, dict(forms or {})
+        self.policy = policy
+        self.forms: dict[fx.Node, Form] = {}
         self.env: dict[Any, Any] = {}
+        self.parts = Parts(trace, self.env)
         self.steps: dict[fx.Node, tuple[Call, Strategy]] = {}
         self.targets: dict[fx.Node, Layout] = {}
         self.owed: dict[int, Plan] = {}
@@ -153,7 +157,7 @@ class _Lowering(Transcript):
 
     def replay(self, node: fx.Node, zero: Collection[fx.Node] = ()) -> None:
         op: Any = node.target
-        args, kwargs = filled(node.args, self.env.__getitem__), filled(node.kwargs, self.env.__getitem__)
+        args, kwargs = self.parts.arguments(node)
         if op is operator.getitem:
             self.env[node] = list(leaves(args[0]))[args[1]]
         elif term := simplify.kept_term(node, zero):
@@ -197,6 +201,7 @@ class _Lowering(Transcript):
         choice = self.policy(node, call)
         read = node.meta.get("differentiates", ()) if choice == Choice() else ()
         self.differentiated = [self.forms[value] for value in read if value in self.forms]
+        args, kwargs = self.parts.sliced(node, call, choice, args, kwargs)
 
         def proceed(op: Any, args: tuple, kwargs: dict) -> Any:
             if choice.inputs:
