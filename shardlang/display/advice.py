@@ -14,7 +14,7 @@ from shardlang.graph.auto.slots import Slot, splits
 from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.trial import Outcome, on_blanks
 from shardlang.plans.planner import plan
-from shardlang.plans.steps import Plan, busiest_bytes
+from shardlang.plans.steps import Plan, busiest_bytes, received_by_rank
 from shardlang.rules.call import leaves_of
 from shardlang.rules.traits import NO_TRAITS, Phase, Traits
 from shardlang.tensor import dispatch
@@ -48,7 +48,7 @@ class Adviser:
                     name = value if isinstance(value, str) else f"the {layout.shape} tensor first used at {node.line}"
                     self.roots.setdefault(value, (name, layout))
         self.gradients = self._gradients()
-        self._recorded = busiest_bytes(route for node in graph.nodes for route in node.plans)
+        self._recorded = max(graph.received, default=0)
         self._allowance = MAX_OPS
 
     def change_for(self, node: Node) -> Change | None:
@@ -123,7 +123,7 @@ class Adviser:
         for value, root in self.gradients.items():
             have, home = current(env[value]._held).form.layout, changes.get(root, self.roots[root][1])
             plans.append(plan(have, home.reduced().with_dtype(have.dtype)))
-        return busiest_bytes(plans)
+        return max(received_by_rank(plans).values(), default=0)
 
     def _replay(self, nodes: Sequence[Node], changes: Mapping[Hashable, Layout], env: dict | None = None) -> list[Plan]:
         env, outcome = {} if env is None else env, Outcome(Phase.FORWARD)

@@ -11,7 +11,7 @@ import attrs
 import shardlang
 from shardlang.core.layout import Layout
 from shardlang.core.units import aligned, format_bytes
-from shardlang.plans.steps import Plan
+from shardlang.plans.steps import Plan, received_by_rank
 from shardlang.rules.call import Call
 from shardlang.rules.strategy import Strategy
 
@@ -68,12 +68,7 @@ class Graph:
         order = (
             next(iter(meshes)).ranks if len(meshes) == 1 else range(max((max(m.ranks) + 1 for m in meshes), default=0))
         )
-        totals: Counter[int] = Counter()
-        for plan, count in Counter(plan for node in self.nodes for plan in node.plans).items():
-            for step in plan.steps:
-                totals.update(
-                    {rank: size * count for rank, size in zip(step.dst.mesh.ranks, step.received, strict=True)}
-                )
+        totals = received_by_rank(plan for node in self.nodes for plan in node.plans)
         return tuple(totals[rank] for rank in order)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -180,6 +181,14 @@ class Plan:
 def busiest_bytes(plans: Iterable[Plan]) -> int:
     """The bytes that each plan's busiest rank receives, added up."""
     return sum(max(plan.received) for plan in plans)
+
+
+def received_by_rank(plans: Iterable[Plan]) -> Counter[int]:
+    totals: Counter[int] = Counter()
+    for plan, count in Counter(plans).items():
+        for step in plan.steps:
+            totals.update({rank: size * count for rank, size in zip(step.dst.mesh.ranks, step.received, strict=True)})
+    return totals
 
 
 def _shown(layout: Layout) -> str:

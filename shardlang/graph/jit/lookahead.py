@@ -2,14 +2,14 @@
 
 A graph is lowered as eager execution would run it. Then a sweep from the last op to the first carries each
 consumer's layout back to its producer, and leans the ops that could meet it for less. The leaning program is
-kept only if it is faster and needs no more memory.
+kept only if it is faster, and takes no more bytes or memory.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -22,6 +22,7 @@ from shardlang.graph.jit.policies import Choice, Policy, propagating
 from shardlang.graph.jit.program import Compute
 from shardlang.graph.jit.traces import Trace, operands_of
 from shardlang.plans.planner import plan
+from shardlang.plans.steps import busiest_bytes
 from shardlang.rules.choice import choose
 from shardlang.rules.costs import USUAL_HARDWARE
 from shardlang.rules.lookup import written_names
@@ -67,14 +68,21 @@ def _best(
     if not leanings:
         return eager
     leaning = tidy(lower(lambda node, call: leanings.get(node, Choice())))
-    (seconds, peak), (new_seconds, new_peak) = (_price(step(lowered), results) for lowered in (eager, leaning))
-    return leaning if new_seconds < seconds and new_peak <= peak else eager
+    old, new = (_price(step(lowered), results) for lowered in (eager, leaning))
+    return leaning if new.seconds < old.seconds and new.received <= old.received and new.peak <= old.peak else eager
 
 
-def _price(stages: list[Lowered], results: int) -> tuple[float, int]:
+class _Price(NamedTuple):
+    seconds: float
+    received: int
+    peak: int
+
+
+def _price(stages: list[Lowered], results: int) -> _Price:
     tasks = [step for stage in stages for step in stage.program.body if isinstance(step, Compute)]
     seconds = sum(stage.sending_seconds for stage in stages) + sum(USUAL_HARDWARE.seconds(t.work()) for t in tasks)
-    return seconds, activation_bytes([overlap(stage.program) for stage in stages], results)
+    received = busiest_bytes(route for stage in stages for route in stage.plans)
+    return _Price(seconds, received, activation_bytes([overlap(stage.program) for stage in stages], results))
 
 
 def _leanings(lowered: Lowered) -> dict[fx.Node, Choice]:

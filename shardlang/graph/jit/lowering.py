@@ -49,8 +49,12 @@ class Lowered:
     backwards: dict[Any, Lowered] = attrs.Factory(dict)  # those planned for it, by their tangents
 
     @property
+    def plans(self) -> list[Plan]:
+        return [*(transfer.plan for transfer in self.program.transfers()), *self.owed.values()]
+
+    @property
     def sending_seconds(self) -> float:
-        return sum(p.seconds for p in (*(t.plan for t in self.program.transfers()), *self.owed.values()))
+        return sum(route.seconds for route in self.plans)
 
 
 def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowered:
