@@ -30,7 +30,7 @@ Homes: TypeAlias = tuple[str | None, ...]  # for each mesh axis, the index that 
 Want: TypeAlias = Layout | Operand | None  # a result's layout, or the tensor whose gradient it is
 
 # A weight's gather overlaps other work and an activation's move cannot, so that must be this many times cheaper.
-MARGIN = 4
+MARGIN = 8
 SMALL_WEIGHT = 16  # a weight this many times smaller than the result does not get to split it
 LARGE_BYTES = 1 << 20
 
@@ -144,8 +144,8 @@ class _Search:
             return [None] if small and not self._is_product else None
         if theirs == [own] or len(theirs) > 1:
             return None
-        if weight in self.operands and any(theirs[0] in missing for missing in self.binding.missing[:1]):
-            return None  # the result could not keep the activation's split
+        if theirs[0] in weight.indices and all(theirs[0] in missing for missing in self.binding.missing):
+            return None  # they are summed over it, so the result could not keep the activation's split
         if own is not None:
             self.stored[axis] = own
         return [theirs[0]]
@@ -235,11 +235,22 @@ class _Search:
 
     def scattered_back(self, placement: Placement) -> tuple[Layout, ...]:
         """The results' layouts. In backward a sum stays pending for now, as more terms tend to join it."""
-        origin = self._origin(placement)
-        if origin is None or not self.role or not self._may_move_results or self.call.phase is Phase.BACKWARD:
+        if self.role:
+            origin = None if self.call.phase is Phase.BACKWARD else self._origin(placement)
+        else:
+            origin = self._rows_read()
+        if origin is None or not self._may_move_results:
             return placement.outputs
         (result,) = placement.outputs
         return ((origin.applied(result) if origin.axes <= set(result.pending) else None) or result,)
+
+    def _rows_read(self) -> Origin | None:
+        """A lookup of as many rows as a split activation has, such as `mask[arange(batch)]`, returns to its split."""
+        source = self.call.operands[0].layout
+        if not self.binding.rule.lookup or self.binding.makes_dimensions or not source.ndim:
+            return None
+        axes = frozenset(axes_of(source.cuts[0]))
+        return Origin.of(source, axes) if axes else None
 
     def _origin(self, placement: Placement) -> Origin | None:
         for side in self.activations:

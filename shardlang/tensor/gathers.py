@@ -84,6 +84,18 @@ def gather_weight(held: Held, target: Layout, op: Hashable) -> Held:
     return _in_memory_order(held, target, functools.partial(gathers.weight, op))
 
 
+def kept_weight(held: Held) -> Held:
+    """The gathered copy of a weight that is kept for its next use; or else `held` itself."""
+    memory, writes, cast_from = _source(held)
+    copy: _Copy | None = memory.gathered
+    there, order = _to_memory_order(held.form)
+    if copy is None or not held.form.traits.role or copy.writes != writes:
+        return held
+    if copy.request != _Request(weakref.ref(memory), cast_from, there.forms[0], held.offset, copy.request.target):
+        return held
+    return _from_memory_order(copy.held, order)
+
+
 def drop_activation(form: Form) -> None:
     """Free the kept activation, as its block has ended."""
     _gathers(form.layout.mesh, form.transport).drop_activation()
@@ -246,8 +258,11 @@ def _remade(request: _Request) -> tuple[Held, int]:
 def _in_memory_order(held: Held, target: Layout, gather: Callable[[Held, Layout], Held]) -> Held:
     """Gather with the dimensions in the order of their strides, which also spares packing a transpose."""
     there, order = _to_memory_order(held.form)
-    found = gather(_viewed(held, there), _reordered(target, order))
-    return _viewed(found, _permuting(found.form, tuple(map(order.index, range(len(order))))))
+    return _from_memory_order(gather(_viewed(held, there), _reordered(target, order)), order)
+
+
+def _from_memory_order(held: Held, order: tuple[int, ...]) -> Held:
+    return _viewed(held, _permuting(held.form, tuple(map(order.index, range(len(order))))))
 
 
 def _viewed(held: Held, task: Task) -> Held:

@@ -28,7 +28,7 @@ from shardlang.tensor.sharded import ShardedTensor, held_of, wrap
 
 BUCKET_BYTES = 16 << 20  # a bucket leaves when it holds this much
 ALONE_BYTES = 2 << 20  # a gradient this large is not worth copying into one
-MAX_FLIGHTS = 2  # bounds the memory of unreduced gradients
+FLIGHT_BYTES = 32 << 20  # unreduced gradients under way take at most this much, unless there is only one bucket
 _slot: Any = torch.Tensor.grad
 
 
@@ -46,7 +46,7 @@ class Account:
 class _Ledger:
     waiting: dict[Any, list[Account]] = attrs.Factory(lambda: defaultdict(list))
     waiting_bytes: int = 0
-    flights: list[tuple[list[Account], Callable[[], list[Held]]]] = attrs.Factory(list)
+    flights: list[tuple[list[Account], Callable[[], list[Held]], int]] = attrs.Factory(list)
     backward: int = -1
     deferring: int = 0
 
@@ -176,10 +176,13 @@ def _send(accounts: list[Account]) -> None:
         debts += [(account, grad) for grad in account.owed]
         account.owed = []
     if debts:
+        size = sum(grad.sharding.nbytes for _, grad in debts)
+        while _ledger.flights and size + sum(flight[2] for flight in _ledger.flights) > FLIGHT_BYTES:
+            _land()
+        for account, _ in debts:
+            account.busy = True
         wait = _reduce_gradients([grad for _, grad in debts], [account.form for account, _ in debts])
-        _ledger.flights.append(([account for account, _ in debts], wait))
-    if len(_ledger.flights) > MAX_FLIGHTS:
-        _land()
+        _ledger.flights.append(([account for account, _ in debts], wait, size))
 
 
 @primitive
@@ -188,10 +191,10 @@ def _reduce_gradients(grads: list[ShardedTensor], forms: list[Form]) -> Callable
 
 
 def _land() -> None:
-    accounts, wait = _ledger.flights.pop(0)
+    accounts, wait, _ = _ledger.flights.pop(0)
     for account, grad in zip(accounts, wait(), strict=True):
         _credit(account, grad)
-        account.busy = bool(account.owed) or any(account in others for others, _ in _ledger.flights)
+        account.busy = bool(account.owed) or any(account in others for others, *_ in _ledger.flights)
 
 
 def _credit(account: Account, grad: Held) -> None:

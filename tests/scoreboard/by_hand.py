@@ -31,7 +31,9 @@ def share(case, config, name):
         return 1
     if re.search(BY_HEAD, name):
         return math.ceil(heads / case.tensor) / heads
-    return 1 / case.tensor if re.search(f"{BY_WIDTH}|{BY_WORD}", name) else 1
+    if re.search(BY_WORD, name):
+        return math.ceil(config.vocab_size / case.tensor) / config.vocab_size
+    return 1 / case.tensor if re.search(BY_WIDTH, name) else 1
 
 
 def costs(case):
@@ -95,6 +97,8 @@ def _memory(case, model, local):
     buffers = (units[None] + 2 * units["0"]) * (case.shards > 1) + max(units.values()) * (
         case.shards * case.replicas > 1
     )
+    if getattr(model.config, "tie_word_embeddings", False):  # the head's gradient waits for the table's
+        buffers += max(local[name] * p.itemsize for name, p in model.named_parameters())
     whole = case.tokens * model.config.hidden_size * next(model.parameters()).itemsize
     buffers += whole * (case.tensor > 1) * (1 + case.sequence)  # a block's unreduced sum, and its gathered input
     with FakeTensorMode(allow_non_fake_inputs=True):

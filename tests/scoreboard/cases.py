@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,16 @@ MODELS = {
     "GPT-2 XL": ("gpt2", "CausalLM", {"hidden_size": 1600, "num_attention_heads": 25, "attn_pdrop": 0.0}),
     "BERT-large": ("bert", "MaskedLM", _ENCODER | _DROPOUT),
     "ViT-L": ("vit", "ImageClassification", _ENCODER | _DROPOUT | {"num_labels": 1000}),
+}
+LAYOUTS = {
+    "data parallel": {"replicas": 8},
+    "fully sharded": {"shards": 64},
+    "replicated across hosts, sharded inside": {"replicas": 64, "shards": 8},
+    "tensor parallel": {"tensor": 8},
+    "tensor and sequence parallel": {"tensor": 8, "sequence": True},
+    "data and tensor parallel": {"replicas": 4, "tensor": 4},
+    "fully sharded and tensor parallel": {"shards": 8, "tensor": 8},
+    "all of them": {"replicas": 4, "shards": 16, "tensor": 8, "sequence": True},
 }
 MAX_LENGTH = {"GPT-2 XL": 1024, "BERT-large": 512}
 PATCHES = 197  # a ViT's tokens an image
@@ -72,7 +83,10 @@ class Case(NamedTuple):
                 config, dtype=torch.float32 if self.autocast else torch.bfloat16
             )
         if self.checkpoint:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            with warnings.catch_warnings(
+                action="ignore", category=FutureWarning
+            ):  # its new name is not in all versions
+                model.gradient_checkpointing_enable({"use_reentrant": False})
         return model.train()
 
     def specs(self, config):

@@ -1,7 +1,9 @@
 """What shardlang does in a case: eagerly on tensors without data, and under `jit` as `price` plans it."""
 
+import itertools
 import math
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -23,7 +25,7 @@ def eager(case):
             with case.precision():
                 loss = model(**batch).loss
             loss.backward()
-    return graph, _costs(graph, model, state + memory.peak)
+    return _costs(graph, model, state + memory.peak)
 
 
 def jitted(case):
@@ -40,7 +42,7 @@ def jitted(case):
             inputs=inputs,
             hardware=hardware,
         )
-    return found.graph, _costs(found.graph, model, found.peak)
+    return _costs(found.graph, model, found.peak)
 
 
 class _LossOf(torch.nn.Module):
@@ -99,33 +101,34 @@ class _Memory:
 
     def __init__(self, model):
         self.model, self.events, self.peak = model, [], 0
+        self.by_shards, self.by_clock = {}, weakref.WeakKeyDictionary()
 
     def __enter__(self):
         made = Held.__init__
 
         def counted(held, form, shards, clock=None, *args, **kwargs):
             made(held, form, shards, clock, *args, **kwargs)
-            if clock is None:
-                self._count(held)
+            self._count(held, clock is None)
 
-        self.live, self.patch = {}, mock.patch.object(Held, "__init__", counted)
+        self.patch = mock.patch.object(Held, "__init__", counted)
         self.patch.start()
         return self
 
-    def _count(self, held):
-        """Several clocks may stand for one list of shards."""
-        entry = self.live.setdefault(id(held.shards), [held.shards, 0, held.form.layout.nbytes])
-        self._change(entry, 1)
-        weakref.finalize(held.clock, self._change, entry, -1)
+    def _count(self, held, may_be_new):
+        """Tensors share memory if they share a clock or a list of shards."""
+        memory = self.by_clock.get(held.clock) or self.by_shards.get(id(held.shards), [None])[0]
+        memory = memory or SimpleNamespace(users=0, nbytes=held.form.layout.nbytes * may_be_new)
+        self.by_clock[held.clock], self.by_shards[id(held.shards)] = memory, (memory, held.shards)
+        self._change(memory, 1)
+        weakref.finalize(held, self._change, memory, -1)
 
-    def _change(self, entry, users):
-        entry[1] += users
-        if entry[1] == (users > 0):
-            self.events.append((id(entry[0]), users * entry[2]))
+    def _change(self, memory, users):
+        memory.users += users
+        if memory.users == (users > 0):
+            self.events.append((id(memory), users * memory.nbytes))
 
     def __exit__(self, *error):
         self.patch.stop()
-        gradients, now = {id(p.grad._held.shards) for p in self.model.parameters() if p.grad is not None}, 0
-        for shards, change in self.events:
-            now += 0 if shards in gradients else change
-            self.peak = max(self.peak, now)
+        gradients = {id(self.by_clock[p.grad._held.clock]) for p in self.model.parameters() if p.grad is not None}
+        changes = (change for memory, change in self.events if memory not in gradients)
+        self.peak = max(itertools.accumulate(changes))

@@ -2,12 +2,13 @@
 
 A graph is lowered as eager execution would run it. Then a sweep from the last op to the first carries each
 consumer's layout back to its producer, and leans the ops that could meet it for less. The leaning program is
-kept only if it is faster, and takes no more bytes or memory.
+kept only if it is faster, and takes no more bytes, arithmetic or memory.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -69,20 +70,22 @@ def _best(
         return eager
     leaning = tidy(lower(lambda node, call: leanings.get(node, Choice())))
     old, new = (_price(step(lowered), results) for lowered in (eager, leaning))
-    return leaning if new.seconds < old.seconds and new.received <= old.received and new.peak <= old.peak else eager
+    return leaning if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
 
 
 class _Price(NamedTuple):
     seconds: float
     received: int
+    flops: float
     peak: int
 
 
 def _price(stages: list[Lowered], results: int) -> _Price:
-    tasks = [step for stage in stages for step in stage.program.body if isinstance(step, Compute)]
-    seconds = sum(stage.sending_seconds for stage in stages) + sum(USUAL_HARDWARE.seconds(t.work()) for t in tasks)
-    received = busiest_bytes(route for stage in stages for route in stage.plans)
-    return _Price(seconds, received, activation_bytes([overlap(stage.program) for stage in stages], results))
+    work = [step.work() for stage in stages for step in stage.program.body if isinstance(step, Compute)]
+    plans = [route for stage in stages for route in stage.plans]
+    seconds = sum(route.seconds for route in plans) + sum(map(USUAL_HARDWARE.seconds, work))
+    peak = activation_bytes([overlap(stage.program) for stage in stages], results)
+    return _Price(seconds, busiest_bytes(plans), sum(part.flops for part in work), peak)
 
 
 def _leanings(lowered: Lowered) -> dict[fx.Node, Choice]:

@@ -29,6 +29,7 @@ from shardlang.tensor import dispatch, placing, watch
 from shardlang.tensor.borrowing import borrow
 from shardlang.tensor.decide import describe
 from shardlang.tensor.factories import allocate
+from shardlang.tensor.gathers import kept_weight
 from shardlang.tensor.held import Form, dense_form
 from shardlang.tensor.mirrors import current, relaid
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -72,7 +73,7 @@ def lower_forward(trace: Trace, likes: Sequence[Like], policy: Policy) -> Lowere
         detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], clocks)]
         recorded = {n: lowering.recorder.values.get(getattr(lowering.env[n], "_held", n)) for n in saved}
         results = [lowering.pinned(node, trace.pinned.get(i)) for i, node in enumerate(trace.outputs)]
-        outputs = list(map(lowering.value_of, results + [lowering.env[node] for node in saved]))
+        outputs = list(map(lowering.value_of, results + [_to_save(lowering.env[node]) for node in saved]))
     lowered = lowering.finish(outputs + [lowering.keys[key] for key in keys])
     return attrs.evolve(lowered, saved=recorded | dict.fromkeys(keys), detached=frozenset(detached))
 
@@ -106,6 +107,10 @@ def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, Like],
         for node in list(inputs_of):
             emit(node)
     return lowering.finish([])
+
+
+def _to_save(tensor: torch.Tensor) -> torch.Tensor:
+    return wrap(kept_weight(tensor._held)) if isinstance(tensor, ShardedTensor) else tensor
 
 
 def _mirrors(tensor: torch.Tensor, clocks: Collection[int]) -> bool:
@@ -187,8 +192,9 @@ class _Lowering(Transcript):
         if value.memory in self._emitted or value.memory in self.inputs or not _is_dense(grad):
             value = self.value_of(grad.clone(memory_format=torch.contiguous_format))
         if isinstance(value.like, Form) and isinstance(like, Form):
-            self.targets[node] = like.layout.reduced()
-            self.owed[index] = plan_between(value.like.layout, self.targets[node])
+            self.owed[index] = plan_between(value.like.layout, like.layout.reduced())
+            if like.traits.role is None:  # a weight's role decides how its gradient is made
+                self.targets[node] = like.layout.reduced()
         self._emitted.add(value.memory)
         self.body.append(Emit((value,), (), index))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardlang.graph.jit.program import Emit, Program, Start, Value
 from shardlang.plans.steps import busiest_bytes
-from shardlang.tensor.grads import BUCKET_BYTES, MAX_FLIGHTS
+from shardlang.tensor.grads import FLIGHT_BYTES
 
 
 def activation_bytes(programs: list[Program], results: int) -> int:
@@ -42,8 +42,9 @@ def activation_bytes(programs: list[Program], results: int) -> int:
 
 
 def staging_bytes(gradients: list[int]) -> int:
-    """About the most memory that gradients take on their way: as they were made, and in their buckets."""
-    return 3 * min(sum(gradients), max(BUCKET_BYTES, MAX_FLIGHTS * max(gradients, default=0)))
+    """About the most memory that gradients take on their way: those in flight, their buffers, and the next."""
+    largest, second, *_ = *sorted(gradients, reverse=True), 0, 0
+    return min(2 * sum(gradients), 2 * max(FLIGHT_BYTES, largest) + second)
 
 
 def _is_kept_gradient(step: Any) -> bool:

@@ -49,7 +49,7 @@ def _gather(call: Call) -> Rule:
     if not _regular(call):
         return _single(call)
     source, index = _beside(call, "n")
-    return Rule(spell([source, index], [index]), kernel="read_at")
+    return Rule(spell([source, index], [index]), kernel="read_at", lookup=True)
 
 
 @rule_for("scatter scatter_add scatter_reduce")
@@ -67,7 +67,7 @@ def _along(call: Call, index: str) -> list[str]:
 
 @rule_for("index_select.default")
 def _index_select(call: Call) -> Rule:
-    return Rule(spell([_along(call, "at0"), "n"], [_along(call, "n")]), kernel="read_at")
+    return Rule(spell([_along(call, "at0"), "n"], [_along(call, "n")]), kernel="read_at", lookup=True)
 
 
 @rule_for("index_add.default index_copy.default index_reduce.default index_fill.int_Scalar index_fill.int_Tensor")
@@ -92,7 +92,7 @@ def _advanced(call: Call) -> tuple[list[str], list[list[str]], list[str], list[s
 @rule_for("index.Tensor _unsafe_index")
 def _index(call: Call) -> Rule | None:
     terms = _advanced(call)
-    return terms and Rule(spell([terms[0], *terms[1]], [terms[3]]), kernel="read_at")
+    return terms and Rule(spell([terms[0], *terms[1]], [terms[3]]), kernel="read_at", lookup=True)
 
 
 @rule_for("index_put.default _unsafe_index_put")
