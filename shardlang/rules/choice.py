@@ -69,10 +69,13 @@ class _Search:
     def __init__(self, binding: Binding, call: Call, wants: Sequence[Want], in_place: bool) -> None:
         self.binding, self.call, self.in_place = binding, call, in_place
         self.mesh = call.operands[0].layout.mesh
-        self.role: Role | None = next((o.traits.role for o in call.operands if o.traits.role), None)
+        operands = call.operands
+        if binding.rule.lookup:
+            operands = (operands[0], *map(_as_indices, operands[1:]))
+        self.role: Role | None = next((o.traits.role for o in operands if o.traits.role), None)
         self.operands = [
             _Side(binding, dims, self._expected(operand), operand.traits)
-            for dims, operand in zip(binding.inputs, call.operands, strict=True)
+            for dims, operand in zip(binding.inputs, operands, strict=True)
         ]
         self.wants = tuple(want.layout if isinstance(want, Operand) else want for want in wants)
         wanted = [(dims, want) for dims, want in zip(binding.outputs, wants, strict=False) if want]
@@ -272,6 +275,12 @@ class _Search:
         elif not placement.inputs[0].pending:
             dtypes = set()
         return Traits(None, self._origin(placement), dtypes.pop() if len(dtypes) == 1 else None)
+
+
+def _as_indices(operand: Operand) -> Operand:
+    """Indices that a module keeps as a buffer are data. How they are stored says nothing of the result."""
+    role = operand.traits.role
+    return Operand(operand.layout.without(role.storage), operand.stride, operand.device) if role else operand
 
 
 def _claims(sides: Iterable[_Side], axis: int) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,8 +48,8 @@ def decide(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any], blind: b
 
 
 def _depends_on_phase(call: Call) -> bool:
-    if call.op is _CAST:
-        return bool(call.operands[0].layout.pending)
+    if len(call.operands) == 1:
+        return bool(call.operands[0].layout.pending) and not is_view(call.op)
     weights = [operand for operand in call.operands if operand.traits.role]
     return len(weights) < len(call.operands) and any(weight.layout.split_axes for weight in weights)
 
@@ -133,7 +134,7 @@ def _then_moved(run: Run, plan: Plan) -> Decision:
 
 
 def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
-    """Also note what later ops need to know: the source of a cast, or a split that the results no longer have."""
+    """Also note what later ops need to know: the source of a cast, or the form of a tensor that is reduced."""
     first = call.operands[0]
     if not first.layout.split_axes or not isinstance(call.op, _torch.OpOverload) or not strategy.results:
         return decision
@@ -151,8 +152,9 @@ def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
 
     if call.op is _CAST:
         return casting if not first.layout.pending and first.device == call.results[0].device else decision
-    kept = set(first.layout.split_axes) <= set(strategy.results[0].split_axes)
-    return decision if kept or neutral_name(call.op) in PRODUCTS else reducing
+    shrinks = math.prod(strategy.results[0].shape) < math.prod(first.shape) and not is_view(call.op)
+    looks_up = strategy.placement is not None and strategy.placement.binding.rule.lookup
+    return reducing if looks_up or (shrinks and neutral_name(call.op) not in PRODUCTS) else decision
 
 
 def _like_its_value(call: Call, usual: Decision, toward: Callable[[Form], Decision]) -> Decision:

@@ -1,7 +1,7 @@
 """A gradient is made in the layout of its value.
 
 Most backward ops have an operand that tells them that layout. Those that make new dimensions do not: the
-backward of a mean, or of a lookup in a table. So a forward op that loses a split leaves a note of its
+backward of a mean, or of a lookup in a table. So a reduction or a lookup leaves a note of its
 operand's form in autograd's graph, and such a backward op reads the notes of the nodes that it feeds.
 """
 

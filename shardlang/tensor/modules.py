@@ -69,13 +69,11 @@ def shard_module(
 def traits_of(
     module: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh, fully_sharded: Axes | None
 ) -> dict[str, Traits]:
-    """For each tensor, under its first name. A buffer counts as a weight only if it is split and holds floats."""
+    """For each tensor, under its first name. A buffer counts as a weight if it is split."""
     parameters = {name: layouts[name] for name, _ in module.named_parameters() if name in layouts}
     role, names = role_of(parameters, mesh, fully_sharded), tied_names(module)
     return {
-        name: Traits(role._replace(tied=len(names[name]) > 1))
-        if name in parameters or (layout.split_axes and layout.dtype.is_floating_point)
-        else NO_TRAITS
+        name: Traits(role._replace(tied=len(names[name]) > 1)) if name in parameters or layout.split_axes else NO_TRAITS
         for name, layout in layouts.items()
     }
 

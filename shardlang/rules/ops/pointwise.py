@@ -46,10 +46,22 @@ def _log_sigmoid(call: Call) -> Rule:
 
 @rule_for("_to_copy")
 def _cast(call: Call) -> Rule:
-    """A pending sum is finished in its own dtype. Only a gradient is widened first, as more terms may join it."""
+    """A pending sum is finished in its own dtype. A gradient's terms are cast, as more terms may join them."""
     old, new = call.operands[0].dtype, call.results[0].dtype
-    flows = old == new or (widens(old, new) and call.phase is Phase.BACKWARD)
-    return pointwise(call, ANY_REDUCTION if flows else ())
+    if old == new:
+        return pointwise(call, ANY_REDUCTION)
+    return pointwise(call, ("sum",) if _is_gradient(call) and new.is_floating_point else ())
+
+
+@rule_for("mul.Tensor mul.Scalar div.Tensor div.Scalar neg", value_blind=True)
+def _scale(call: Call) -> Rule:
+    """A gradient stays pending when a number scales it, so that it can still be scattered to its weight's shards."""
+    alone = len(call.operands) == 1 and call.args[0] is call.operands[0]
+    return pointwise(call, ("sum",) if alone and _is_gradient(call) else ())
+
+
+def _is_gradient(call: Call) -> bool:
+    return call.phase is Phase.BACKWARD and call.operands[0].dtype.is_floating_point
 
 
 def widens(old: torch.dtype, new: torch.dtype) -> bool:
