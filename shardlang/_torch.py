@@ -275,3 +275,37 @@ def storage_record_offset(file: Any) -> int:
     """Where the data starts in a file that `torch.save` made of one tensor."""
     reader: Any = torch._C.PyTorchFileReader(file)
     return reader.get_record_offset("data/0")
+
+
+def new_local_group(ranks: list[int], name: str, store: dist.Store, backend: str, timeout: Any) -> Any:
+    """A process group that only its own `ranks` make, which are sorted. They meet in `store`, under `name`.
+
+    `new_group(use_local_synchronization=True)` hangs in two ways. It names a group by how many the process has,
+    which differs between ranks. And if the default group is bound to a GPU, it splits that group's communicator,
+    which takes every rank. The group is left out of that count too, so that the user's own groups still meet.
+    """
+    c10d: Any = dist.distributed_c10d
+    world = c10d._get_default_group()
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(world.rank()),
+            ranks,
+            dist.Backend(backend),
+            store,
+            name,
+            timeout=timeout,
+            pg_tag=name,
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    del c10d._world.pg_names[group], c10d._world.pg_map[group]  # the profiler expects both or neither
+    return group
+
+
+def end_with_default_group(group: Any, name: str) -> None:
+    """Let destroying or aborting the default group end a group of `new_local_group` too."""
+    c10d: Any = dist.distributed_c10d
+    c10d._world.pg_names[group] = name

@@ -90,6 +90,7 @@ def test_a_tensor_moves_between_parts_of_the_job():
     moved = sl.shard(sl.shard(x, "S0R", left) * 2, "RS0", right)
     assert len(moved.shards) == (sl.rank() != 2)
     exact(sl.shard(moved, "RR", sl.Mesh(4)), x * 2)
+    exact(sl.shard(sl.shard(sl.shard(x, "RR+P0", left), "S0R", right), "RR", sl.Mesh(4)), x)
 
 
 @four

@@ -32,8 +32,7 @@ def measure(mesh: Mesh) -> tuple[Mesh, Hardware]:
             x = zeros((count * size,), f"S{{{axis}}}", mesh)
             jobs.append(x.full)
     times = [_time(job, device) for job in jobs]
-    rows = transport.share(mesh, "measure", lambda: times)
-    product, sweep, *gathers = map(max, zip(*rows, strict=True))
+    product, sweep, *gathers = transport.reduce(mesh, "measure", times, lambda a, b: list(map(max, a, b)))
     links = [
         Link(small, max(size - 1, 1) * (4 << 20) / max(large - small, large / 2))
         for size, small, large in zip(mesh.shape, gathers[::2], gathers[1::2], strict=True)

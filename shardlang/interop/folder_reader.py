@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
 import math
 import mmap
@@ -15,45 +14,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import metadata as dcp
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
-from shardlang.interop.folder_format import (
-    PREFIX,
-    Unpickler,
-    decode,
-    read_trailer,
-)
-from shardlang.interop.pieces import Box, Stored
+from shardlang.interop.folder_format import decode, read_metadata
+from shardlang.interop.folder_index import Chunk, Place
+from shardlang.interop.pieces import Box
 
 
 class Folder:
-    """A checkpoint that shardlang or PyTorch wrote."""
+    """A checkpoint that shardlang or PyTorch wrote. One rank should `check_all` of its metadata."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, check_all: bool) -> None:
         self._folder = folder
-        self._verified: set[tuple[str, int]] = set()
-        with _reading(folder / ".metadata"):
-            data = (folder / ".metadata").read_bytes()
-            self.identity, self._checksums = hashlib.sha256(data).hexdigest(), read_trailer(data)
-            metadata = Unpickler(io.BytesIO(data)).load()
-            self._described, self._places = metadata.state_dict_metadata, metadata.storage_data
-            if self._checksums is None and PREFIX in "".join(place.relative_path for place in self._places.values()):
-                raise ValueError("its checksum is missing")
-            self.entries = {
-                key: Stored(tuple(e.size), e.properties.dtype) if hasattr(e, "size") else None
-                for key, e in self._described.items()
-            }
-            self.paths = dict(metadata.planner_data or {key: (key,) for key in self.entries})
+        self._verified: set[Place] = set()
+        with _reading(folder / ".metadata"), (folder / ".metadata").open("rb") as file:
+            # A map reads only the pages that are used, and keeps this file if a later save replaces it.
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._metadata, self.identity = read_metadata(data, check_all)
+        self.entries, self.paths = self._metadata.entries, self._metadata.paths
 
     def verify(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> None:
         covered = 0
         for chunk, _, within in self._overlaps(key, offsets, shape):
             covered += math.prod(part.stop - part.start for part in within)
-            place = self._places[dcp.MetadataIndex(key, chunk.offsets)]
-            with _reading(self._folder / place.relative_path, key):
-                if self._verify(place) and self._checksums is None and self._tensor(key, chunk).shape != chunk.sizes:
+            with _reading(self._folder / chunk.place.file, key):
+                theirs = self._verify(chunk.place) and chunk.place.checksum is None
+                if theirs and self._tensor(key, chunk).shape != chunk.sizes:
                     raise ValueError("a chunk has the wrong shape")
         if covered != math.prod(shape):
             raise ShardingError(
@@ -65,55 +52,59 @@ class Folder:
             box.data[put].copy_(self._tensor(key, chunk)[taken])
 
     def value(self, key: str) -> Any:
-        place = self._places[dcp.MetadataIndex(key)]
-        with _reading(self._folder / place.relative_path, key):
+        place = self._chunks(key, (), ())[0].place
+        with _reading(self._folder / place.file, key):
             self._verify(place)
             return decode(self._bytes(place).read())
 
-    def _overlaps(self, key: str, offsets: Any, shape: Any) -> Iterator[tuple[Any, tuple, tuple]]:
+    def _chunks(self, key: str, offsets: Any, shape: Any) -> list[Chunk]:
+        with _reading(self._folder / ".metadata", key):
+            return list(self._metadata.chunks(key, offsets, shape))
+
+    def _overlaps(self, key: str, offsets: Any, shape: Any) -> Iterator[tuple[Chunk, tuple, tuple]]:
         """Each chunk that meets the box, and where they meet in each."""
-        for chunk in self._described[key].chunks:
+        for chunk in self._chunks(key, offsets, shape):
             spans = [
                 (max(a, b), min(a + m, b + n))
                 for a, m, b, n in zip(chunk.offsets, chunk.sizes, offsets, shape, strict=True)
             ]
-            if all(low < high for low, high in spans):
-                taken, put = (
-                    tuple(slice(low - at, high - at) for (low, high), at in zip(spans, origin, strict=True))
-                    for origin in (chunk.offsets, offsets)
-                )
-                yield chunk, taken, put
+            taken, put = (
+                tuple(slice(low - at, high - at) for (low, high), at in zip(spans, origin, strict=True))
+                for origin in (chunk.offsets, offsets)
+            )
+            yield chunk, taken, put
 
-    def _verify(self, place: Any) -> bool:
+    def _verify(self, place: Place) -> bool:
         """Check an item, unless that is done. PyTorch's own have only the checksums of their zip records."""
-        if (place.relative_path, place.offset) in self._verified:
+        if place in self._verified:
             return False
-        if place.transform_descriptors or Path(place.relative_path).name != place.relative_path:
-            raise ValueError("it is compressed, or lies outside the folder")
-        if self._checksums is None:
+        if Path(place.file).name != place.file:
+            raise ValueError("it lies outside the folder")
+        if place.checksum is None:
             with zipfile.ZipFile(self._bytes(place)) as archive:
                 intact = not any(record.CRC for record in archive.infolist()) or archive.testzip() is None
         else:
-            intact = zlib.crc32(self._bytes(place).view) == self._checksums[place.relative_path][str(place.offset)]
+            intact = zlib.crc32(self._bytes(place).view) == place.checksum
         if not intact:
             raise ValueError("its checksum does not match")
-        self._verified.add((place.relative_path, place.offset))
+        self._verified.add(place)
         return True
 
-    def _bytes(self, place: Any) -> _Window:
-        with (self._folder / place.relative_path).open("rb") as file:
-            if os.fstat(file.fileno()).st_size < place.offset + place.length:
+    def _bytes(self, place: Place) -> _Window:
+        with (self._folder / place.file).open("rb") as file:
+            if os.fstat(file.fileno()).st_size < place.start + place.length:
                 raise ValueError("it is cut short")
-            lead = place.offset % mmap.ALLOCATIONGRANULARITY  # a map of its own leaves memory with the window
-            mapped = mmap.mmap(file.fileno(), lead + place.length, access=mmap.ACCESS_COPY, offset=place.offset - lead)
+            lead = place.start % mmap.ALLOCATIONGRANULARITY  # a map of its own leaves memory with the window
+            mapped = mmap.mmap(file.fileno(), lead + place.length, access=mmap.ACCESS_COPY, offset=place.start - lead)
         return _Window(memoryview(mapped)[lead:])
 
-    def _tensor(self, key: str, chunk: Any) -> torch.Tensor:
-        window = self._bytes(self._places[dcp.MetadataIndex(key, chunk.offsets)])
-        if self._checksums is None:
+    def _tensor(self, key: str, chunk: Chunk) -> torch.Tensor:
+        window, entry = self._bytes(chunk.place), self.entries[key]
+        if chunk.place.checksum is None:
             return torch.load(window, "cpu", weights_only=True)  # type: ignore[arg-type]
-        dtype, offset = self._described[key].properties.dtype, _torch.storage_record_offset(window)
-        return torch.frombuffer(window.view, dtype=dtype, count=chunk.sizes.numel(), offset=offset).view(chunk.sizes)
+        assert entry is not None
+        count, offset = math.prod(chunk.sizes), _torch.storage_record_offset(window)
+        return torch.frombuffer(window.view, dtype=entry.dtype, count=count, offset=offset).view(chunk.sizes)
 
 
 class _Window(io.RawIOBase):

@@ -1,21 +1,25 @@
-"""Writing a checkpoint folder: a data file from each rank, and then the commit."""
+"""Writing a checkpoint folder: a data file from each rank, and then the commit.
+
+Each rank lists its chunks for the first rank in a draft beside its data. The lists of a large job are too long
+for the store.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from shardlang.core.errors import ShardingError
+from shardlang.core.errors import RankError, ShardingError
 from shardlang.interop.durable import publish, writing
-from shardlang.interop.folder_format import (
-    PREFIX,
-    write_metadata,
-)
+from shardlang.interop.folder_format import PREFIX, write_metadata
+from shardlang.interop.folder_index import Chunk, Place
 from shardlang.interop.pieces import Box, Stored
 from shardlang.interop.progress import Progress
 from shardlang.interop.team import Team
@@ -27,40 +31,56 @@ def write(
     folder: Path, team: Team, parts: Mapping[str, Any], entries: Mapping[str, Stored | None], paths: Any, ties: Any
 ) -> None:
     """`parts` has this rank's boxes or bytes by key, and `ties` gives some keys the data of others."""
-    name = f"{PREFIX}{team.name}-{team.rank}.distcp"
+    data_files = {rank: folder / f"{PREFIX}{team.name}-{rank}.distcp" for rank in team.ranks}
+    own, draft = data_files[team.rank], folder / f"{PREFIX}{team.name}.draft"
 
-    def own() -> list[Any]:
-        total = sum(box.data.nbytes for part in parts.values() if isinstance(part, list) for box in part)
-        progress, records = Progress(f"saving {folder}", total, team.leads), []
-        with writing(folder / name) as file:
-            for key, part in parts.items():
-                for offsets, data in [(None, part)] if isinstance(part, bytes) else _chunks(part):
-                    start, stream = file.tell(), _Summing(file)
-                    stream.write(data) if offsets is None else torch.save(data, stream)  # type: ignore[arg-type]
-                    records.append(
-                        [key, offsets, getattr(data, "shape", None), name, start, file.tell() - start, stream.sum]
-                    )
-                    progress.advance(getattr(data, "nbytes", 0))
-        return records
-
-    def commit(by_rank: list[list[Any]]) -> None:
-        records = [record for rows in by_rank for record in rows]
-        if missing := [file for file in {record[3] for record in records} if not (folder / file).exists()]:
-            raise ShardingError(f"{folder / missing[0]} is not seen by the first rank: save to a shared file system")
-        with writing(draft := folder / f"{PREFIX}{team.name}.draft") as file:
-            file.write(write_metadata(records, entries, paths, ties))
+    def commit(_: bool) -> None:
+        chunks: dict[str, list[Chunk]] = defaultdict(list)
+        for path in data_files.values():
+            for key, chunk in _listed_chunks(path):
+                chunks[key].append(chunk)
+        with writing(draft) as file:
+            file.write(write_metadata(chunks, entries, paths, ties))
         publish(draft, folder / ".metadata")
         for old in [*folder.glob(f"{PREFIX}*.distcp"), *folder.glob(f"{PREFIX}*.draft"), *folder.glob("__*_*.distcp")]:
-            if team.name not in old.name:
+            if team.name not in old.name or old.suffix == ".draft":
                 old.unlink(missing_ok=True)
 
     try:
-        team.together(own, commit)
-    except ShardingError:
-        with contextlib.suppress(OSError):  # a rank that only timed out cannot know that there was no commit
-            if not (folder / ".metadata").exists() or team.name.encode() not in (folder / ".metadata").read_bytes():
-                (folder / name).unlink()
+        team.together(lambda: _write_data(own, parts, team.leads), commit)
+    except RankError:  # the first rank may yet commit, so the data stays until the next save
         raise
+    except ShardingError:
+        with contextlib.suppress(OSError):  # the failure may have come after the commit
+            if not (folder / ".metadata").exists() or team.name.encode() not in (folder / ".metadata").read_bytes():
+                own.unlink()
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            own.with_suffix(".draft").unlink()  # if there was no commit
+
+
+def _write_data(path: Path, parts: Mapping[str, Any], show_progress: bool) -> None:
+    """Write a data file, and the list of its chunks."""
+    total = sum(box.data.nbytes for part in parts.values() if isinstance(part, list) for box in part)
+    progress, rows = Progress(f"saving {path.parent}", total, show_progress), []
+    with writing(path) as file:
+        for key, part in parts.items():
+            for offsets, data in [((), part)] if isinstance(part, bytes) else _chunks(part):
+                start, stream = file.tell(), _Summing(file)
+                stream.write(data) if isinstance(data, bytes) else torch.save(data, stream)  # type: ignore[arg-type]
+                rows.append([key, offsets, getattr(data, "shape", ()), start, file.tell() - start, stream.sum])
+                progress.advance(getattr(data, "nbytes", 0))
+    with writing(path.with_suffix(".draft")) as file:
+        file.write(zlib.compress(json.dumps(rows).encode()))  # for zlib's checksum
+
+
+def _listed_chunks(path: Path) -> list[tuple[str, Chunk]]:
+    """The chunks in a data file, each with its key."""
+    if not (path.exists() and path.with_suffix(".draft").exists()):
+        raise ShardingError(f"{path} is not seen by the first rank: save to a shared file system")
+    rows, name = json.loads(zlib.decompress(path.with_suffix(".draft").read_bytes())), path.name
+    return [(key, Chunk(tuple(offsets), tuple(sizes), Place(name, *place))) for key, offsets, sizes, *place in rows]
 
 
 class _Summing:

@@ -19,7 +19,7 @@ from shardlang.interop.folder_reader import Folder
 from shardlang.interop.pieces import Source, boxes, in_boxes, memory_of
 from shardlang.interop.progress import Progress
 from shardlang.interop.saving import finish_saves
-from shardlang.interop.team import Team
+from shardlang.interop.team import team_for
 from shardlang.interop.tensor_files import TensorFiles, files_in
 from shardlang.runtime.job import device
 from shardlang.tensor.factories import empty
@@ -38,14 +38,14 @@ def load(state: Any, path: str | os.PathLike[str]) -> None:
     finish_saves()
     with torch.no_grad():
         loading = _Loading(state, path)
-        team = Team(loading.values.values(), f"load {len(loading.values)} entries from {path.name}")
-        team.together(loading.check, _same_checkpoint)
+        team = team_for(loading.values.values(), f"load {len(loading.values)} entries from {path.name}")
+        team.together(lambda: loading.check(team.leads), _same_checkpoint)
         loading.fill(team.leads)
         loading.commit(state, ())
 
 
-def _same_checkpoint(identities: list[str]) -> None:
-    if len(set(identities)) > 1:
+def _same_checkpoint(same: bool) -> None:
+    if not same:
         raise ShardingError("the ranks see different checkpoints at this path: load from a shared file system")
 
 
@@ -63,10 +63,10 @@ class _Loading:
         self.opened[path] = value, states.contents(value)
         return self.opened[path][1]
 
-    def check(self) -> str:
+    def check(self, leads: bool) -> str:
         ours = self.path.suffix.lower() != ".safetensors" and (self.path / ".metadata").exists()
         files = [] if ours else files_in(self.path)
-        self.source = TensorFiles(files) if files else Folder(self.path)
+        self.source = TensorFiles(files) if files else Folder(self.path, check_all=leads)
         self._add_absent()
         tied = collections.defaultdict(list)
         for key, value in self.values.items():

@@ -18,7 +18,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.interop import folder_format, folder_writer, states, tensor_files
 from shardlang.interop.pieces import Box, Stored, boxes, in_boxes, memory_of
-from shardlang.interop.team import Team
+from shardlang.interop.team import Team, team_for
 from shardlang.runtime.distributed import Distributed
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -43,7 +43,7 @@ def save(state: Any, path: str | os.PathLike[str], *, background: bool = False) 
         if empty := [key for key, value in values.items() if getattr(value, "is_meta", False)]:
             raise ShardingError(f'"{empty[0]}" is on the meta device, so it has no values to save: initialise it first')
         layouts = [(key, entries[key], str(getattr(value, "spec", ""))) for key, value in values.items()]
-        team = Team(
+        team = team_for(
             values.values(),
             f"save {len(values)} entries, digest {zlib.crc32(repr(layouts).encode()):x}, to {path.name}",
         )

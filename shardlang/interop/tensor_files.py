@@ -17,6 +17,7 @@ from shardlang.interop.pieces import Box, Stored
 from shardlang.interop.progress import Progress
 from shardlang.interop.team import Team
 from shardlang.runtime.buckets import as_bytes
+from shardlang.runtime.tickets import digest
 
 _NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 C64 F8_E4M3 F8_E5M2"
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 "
@@ -96,7 +97,7 @@ class TensorFiles:
             except (OSError, KeyError, safetensors.SafetensorError) as error:
                 raise ShardingError(f"{path} is missing, damaged or cannot be read: {error}") from None
         self.paths = {key: (key,) for key in self.entries}
-        self.identity = str([path.stat().st_size for path in paths])
+        self.identity = digest(str([path.stat().st_size for path in paths]))
 
     def verify(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> None:
         """Opening a file has checked all that can be: that its header matches its length."""

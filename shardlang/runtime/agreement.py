@@ -1,15 +1,18 @@
 """Checks that ranks take the same steps, made through the rendezvous store.
 
 The ranks of a mesh number their steps. A rank that meets a step for the first time posts it under
-its number and waits for the others' posts. A check never uses the data group: a rank that has the
+its number and waits until all have posted. A check never uses the data group: a rank that has the
 step cached would read it as data. Such a rank posts nothing and goes on to wait for data; when that
 takes long, its watchdog thread posts for it, and the difference comes to light.
+
+While the ranks agree, what one of them sends to the store and reads from it does not depend on their number.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import operator
 import time
 import zlib
 from collections.abc import Callable, Hashable
@@ -20,19 +23,26 @@ import attrs
 from shardlang.core.errors import RankError, ShardingError, user_line
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import settings
-from shardlang.runtime.store import Store
+from shardlang.runtime.posts import Posts, Tally
+from shardlang.runtime.store import Store, poll
+from shardlang.runtime.store_collectives import StoreCollective
 from shardlang.runtime.tickets import (
+    OWN_GENERATOR,
     SAME_PROGRAM,
     Channel,
     Ticket,
+    camps,
+    digest,
     disagreement,
     ranks_text,
+    shortened,
     step_text,
     timeout_advice,
 )
 from shardlang.runtime.watchdog import PATIENCE, Watchdog
 
 REMEMBERED = 4096  # steps known to have been checked
+_DRAW = "a random draw"
 
 
 class Agreement:
@@ -40,9 +50,10 @@ class Agreement:
 
     def __init__(self, store: Store, rank: int, sever: Callable[[], None], is_gone: Callable[[int], bool]) -> None:
         self._store, self._rank, self._sever, self._is_gone = store, rank, sever, is_gone
+        self._posts = Posts(store, rank)
         self._channels: dict[Hashable, Channel] = {}
         self._always = settings.check_everything()
-        self._looks = rank  # so that ranks that are stuck together each look at another peer
+        self._looks = 0
         self.fault = ""
         self.watchdog = Watchdog(self._look_into, lambda: self.fault)
 
@@ -51,22 +62,42 @@ class Agreement:
         channel = self._channel(meshes)
         if channel is None:
             return None
-        new = self._always or key not in channel.seen
-        ticket = self._ticket(channel, key, describe)
-        if new:
+        ticket = self._ticket(channel, key, describe, checked=self._always or key not in channel.seen)
+        if ticket.checked:
             self._compare(ticket, key)
         return ticket
 
-    def share(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool) -> list[Any]:
+    def all_equal(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> bool:
         channel = self._channel((mesh,))
         if channel is None:
+            return True
+        if once and what in channel.seen and not self._always:
+            self._ticket(channel, what, lambda: what, checked=False)
+            return True
+        return self._compare(self._ticket(channel, what, lambda: what, checked=True, value=value()), what)
+
+    def broadcast(self, mesh: Mesh, what: str, value: Any) -> Any:
+        channel = self._channel((mesh,))
+        if channel is None:
+            return value
+        ticket = self._ticket(channel, what, lambda: what, checked=True, value=value)
+        return value if self._compare(ticket, what) else self._broadcast(ticket, value)
+
+    def reduce(self, mesh: Mesh, what: str, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        channel = self._channel((mesh,))
+        if channel is None:
+            return value
+        ticket = self._ticket(channel, what, lambda: what, checked=True)
+        self._compare(ticket, what)
+        with self.waiting(ticket):
+            merged = self._collective(ticket).reduce(value, merge)
+        return self._broadcast(ticket, merged)
+
+    def share(self, mesh: Mesh, what: str, value: Callable[[], Any]) -> list[Any]:
+        if self._rank not in mesh.positions:
             return []
-        new = self._always or not once or what not in channel.seen
-        ticket = self._ticket(channel, what, lambda: what)
-        if not new:
-            return []
-        ticket.value = value()
-        return self._compare(ticket, what)
+        pairs = self.reduce(mesh, what, [[self._rank, value()]], operator.add)
+        return [shared for _, shared in sorted(pairs, key=operator.itemgetter(0))]
 
     def forget(self, mesh: Mesh, what: str) -> None:
         if channel := self._channel((mesh,)):
@@ -77,17 +108,16 @@ class Agreement:
         channel = self._channel((mesh,))
         if channel is None:
             return key
-        ticket = self._ticket(channel, "draw", lambda: "a random draw")
-        ticket.value = key
-        if seed is not None and seed == channel.common_seed and not self._always:
+        in_step = seed is not None and seed == channel.common_seed and not self._always
+        ticket = self._ticket(channel, "draw", lambda: _DRAW, checked=not in_step, value=key)
+        if in_step:
             channel.draws = zlib.crc32(key.to_bytes(8, "little"), channel.draws)
-            return key
-        keys = self._compare(ticket, "draw")
-        if len(set(keys)) > 1:
+        elif not self._compare(ticket, "draw"):
             channel.common_seed = None
+            return self._broadcast(ticket, key)
         elif seed is not None:
             channel.common_seed = seed
-        return keys[0]
+        return key
 
     def waiting(self, ticket: Ticket) -> _Waiting:
         """A context for a wait on other ranks: it is watched, and its failure is explained."""
@@ -97,71 +127,97 @@ class Agreement:
         channel = self._channels.get(meshes)
         if channel is None:
             ranks = tuple(sorted({rank for mesh in meshes for rank in mesh.ranks}))
-            fresh = Channel(ranks, f"{len(ranks)}-{zlib.crc32(repr(ranks).encode()):x}")
+            fresh = Channel(ranks, digest(repr(ranks))[:16])
             channel = self._channels[meshes] = self._channels.setdefault(ranks, fresh)
         return channel if any(self._rank in mesh.positions for mesh in meshes) else None
 
-    def _ticket(self, channel: Channel, key: Hashable, describe: Callable[[], str]) -> Ticket:
+    def _ticket(
+        self, channel: Channel, key: Hashable, describe: Callable[[], str], checked: bool, value: Any = None
+    ) -> Ticket:
         if self.fault:
             raise RankError(f"the job has already failed: {self.fault}")
         known = channel.seen.get(key)
         if known is None:
             if len(channel.seen) >= REMEMBERED:
                 channel.seen.clear()
-            what = describe()
+            what = shortened(describe())
             known = channel.seen[key] = what, zlib.crc32(what.encode())
         channel.count += 1
         tag = (known[1] ^ channel.draws) + channel.count * 64
-        ticket = Ticket(channel, channel.count, known[0], channel.draws, user_line(), tag)
+        ticket = Ticket(channel, channel.count, known[0], channel.draws, user_line(), tag, checked)
+        if value is not None:
+            ticket.value = digest(json.dumps(value))
         channel.journal.append(ticket)
         return ticket
 
-    def _compare(self, ticket: Ticket, key: Hashable) -> list[Any]:
-        channel, began, pause = ticket.channel, time.monotonic(), 1e-4
+    def _compare(self, ticket: Ticket, key: Hashable) -> bool:
+        """Raise unless all ranks are at this step. Returns whether their values are equal too."""
+        channel = ticket.channel
+
+        def complete() -> Tally | None:
+            tally = self._posts.tally(ticket)
+            return tally if tally.posted == len(channel.ranks) else None
+
+        def may_give_up(waited: float) -> None:
+            if waited > PATIENCE:
+                self._store.write(f"{channel.name}/asked", str(ticket.number))
+            self._give_up_if_hopeless(ticket, waited)
+
         with self.waiting(ticket):
-            self._post(ticket, late=False)
-            while len(posts := self._posts(ticket)) < len(channel.ranks):
-                waited = time.monotonic() - began
-                if waited > PATIENCE:
-                    self._store.write(f"{channel.name}/asked", str(ticket.number))
-                    self._give_up_if_hopeless(ticket, posts, waited)
-                time.sleep(pause)
-                pause = min(pause * 2, 0.002 + waited / 8, 0.25)
-            if problem := disagreement(ticket, posts):
+            self._posts.post(ticket)
+            tally = poll(complete, may_give_up)
+            assert tally is not None
+            self._posts.delete_before(ticket)
+            if (tally.other_steps or tally.other_values) and self._posts.any_late(ticket):
+                raise self._fail(self._difference(ticket))  # a rank has gone on, so there is no way back
+            if tally.other_steps:
                 channel.seen.pop(key, None)
-                if any(post["late"] for post in posts.values()):
-                    raise self._fail(problem)
                 channel.draws, channel.common_seed = 0, None
-                raise ShardingError(problem)  # no data has moved, so the job can go on
-            if self._rank == channel.ranks[0] and channel.last_check:
-                self._store.delete(channel.last_check)
-        channel.last_check = None if any(post["late"] for post in posts.values()) else ticket.key
-        return [posts[rank]["value"] for rank in channel.ranks]
+                raise ShardingError(self._difference(ticket))  # no data has moved, so the job can go on
+        return not tally.other_values
 
-    def _give_up_if_hopeless(self, ticket: Ticket, posts: dict[int, dict], waited: float) -> None:
-        if fault := self.fault or self._store.read("fault"):
-            raise self._fail(fault)
-        if any(post["late"] for post in posts.values()) and (problem := disagreement(ticket, posts)):
-            raise self._fail(problem)
-        missing = [rank for rank in ticket.channel.ranks if rank not in posts]
-        gone = sorted(self._left().keys() & missing)
-        if gone and not set(gone) <= self._posts(ticket).keys():
-            raise self._fail(_ended_early(gone, ticket))
-        if waited > settings.timeout():
-            raise self._fail(f"{ranks_text(missing)} did not reach {step_text(ticket)}\n  {timeout_advice()}")
+    def _difference(self, ticket: Ticket) -> str:
+        """The words for a check that has found one."""
+        posts = self._posts.by_rank(ticket)
+        if problem := disagreement(ticket, posts):
+            return problem
+        who = camps({rank: "had gone on" if post["late"] else "compared it" for rank, post in posts.items()})
+        advice = f"Seed all ranks at the same point. {OWN_GENERATOR}" if ticket.what == _DRAW else SAME_PROGRAM
+        return f"the ranks fell out of step at {step_text(ticket)}\n{who}\n  {advice}"
 
-    def _post(self, ticket: Ticket, late: bool) -> None:
-        if not ticket.posted:
-            ticket.posted = True
-            post = {name: getattr(ticket, name) for name in ("what", "draws", "line", "value")}
-            self._store.append(ticket.key, json.dumps({**post, "rank": self._rank, "late": late}) + "\n")
+    def _collective(self, ticket: Ticket) -> StoreCollective:
+        """For values that go with a step, once it is checked."""
+        return StoreCollective(
+            self._store,
+            ticket.key,
+            ticket.channel.ranks,
+            self._rank,
+            lambda waited: self._give_up_if_hopeless(ticket, waited),
+        )
 
-    def _posts(self, ticket: Ticket) -> dict[int, dict]:
-        return {post["rank"]: post for post in map(json.loads, self._store.read(ticket.key).splitlines())}
+    def _broadcast(self, ticket: Ticket, value: Any) -> Any:
+        with self.waiting(ticket):
+            return self._collective(ticket).broadcast(value)
 
-    def _left(self) -> dict[int, dict[str, int]]:
-        """The ranks that have ended, and how many steps each took on each channel."""
-        return dict(map(json.loads, self._store.read("left").splitlines()))
+    def _give_up_if_hopeless(self, ticket: Ticket, waited: float) -> None:
+        """The watchdog looks for the causes, here or on another rank, and leaves them as the fault."""
+        if waited > PATIENCE:
+            if fault := self.fault or self._store.read("fault"):
+                raise self._fail(fault)
+            if waited > settings.timeout():
+                raise self._fail(self._overdue(ticket))
+
+    def _missing(self, ticket: Ticket) -> list[int]:
+        """The other ranks that have not posted. This reads all posts, so it is only for a job that is failing."""
+        posts = {}
+        with contextlib.suppress(RuntimeError):  # the store's host may be what failed
+            posts = self._posts.by_rank(ticket)
+        return [rank for rank in ticket.channel.ranks if rank not in posts and rank != self._rank]
+
+    def _overdue(self, ticket: Ticket) -> str:
+        missing = self._missing(ticket)
+        who = f"{ranks_text(missing)} did not reach" if missing else "the ranks did not finish"
+        return f"{who} {step_text(ticket)}\n  {timeout_advice()}"
 
     def _fail(self, problem: str) -> RankError:
         """Tell every rank, and break the connections that they may be waiting on."""
@@ -177,8 +233,8 @@ class Agreement:
         cause = " ".join(str(error).split())[:300]
         problem = f"rank {self._rank} lost a peer, or waited too long, in {step_text(ticket)}\n  {cause}"
         with contextlib.suppress(RuntimeError):
-            self._post(ticket, late=True)
-            posts = self._posts(ticket)
+            self._posts.post(ticket)
+            posts = self._posts.by_rank(ticket)
             if known := self._store.read("fault") or disagreement(ticket, posts):
                 return self._fail(known)
             if missing := [rank for rank in ticket.channel.ranks if rank not in posts]:
@@ -187,39 +243,46 @@ class Agreement:
 
     def _look_into(self, ticket: Ticket, waited: float) -> None:
         """The watchdog's work for a step that is taking long: post for it, and fail if it cannot finish."""
-        peers = [rank for rank in ticket.channel.ranks if rank != self._rank]
+        # Each look is at one peer, and ranks that are stuck together each take another.
+        ranks = ticket.channel.ranks
         self._looks += 1
-        try:
-            posts = self._speak_for(ticket)
-            peers = [rank for rank in peers if rank not in posts]
-        except RuntimeError:  # the store's host may be what failed
-            posts = {}
+        peer = ranks[(ranks.index(self._rank) + 1 + self._looks % max(len(ranks) - 1, 1)) % len(ranks)]
         # A rank that ends by itself says why before its connections close, so those are looked at first.
-        closed = [rank for rank in peers[self._looks % max(len(peers), 1) :][:1] if self._is_gone(rank)]
-        problem, left = "", {}
-        with contextlib.suppress(RuntimeError):
-            problem, left = self._store.read("fault"), self._left()
-        early = [rank for rank in peers if rank in left and left[rank].get(ticket.channel.name, 0) < ticket.number]
-        if not problem and any(post["late"] for post in posts.values()):
-            problem = disagreement(ticket, posts)
-        if problem or early:
-            self._fail(problem or _ended_early(early, ticket))
-        elif closed and closed[0] not in left:
-            self._fail(f"{ranks_text(closed)} was killed, or lost its connection, before {step_text(ticket)}")
+        closed = peer != self._rank and self._is_gone(peer)
+        problem, steps = "", None
+        with contextlib.suppress(RuntimeError):  # the store's host may be what failed
+            self._post_late(ticket)
+            problem, steps = self._store.read("fault"), self._steps_at_exit(peer, ticket.channel)
+            if not problem and self._posts.tally(ticket).other_steps and self._posts.any_late(ticket):
+                problem = disagreement(ticket, self._posts.by_rank(ticket))
+            if not problem and steps is not None and steps < ticket.number:
+                problem = self._ended_early(ticket)
+        if problem:
+            self._fail(problem)
+        elif closed and steps is None and peer in self._missing(ticket):
+            self._fail(f"rank {peer} was killed, or lost its connection, before {step_text(ticket)}")
         elif waited > settings.timeout() + PATIENCE:  # a host that is waiting keeps its own time
-            who = f"{ranks_text(peers)} did not reach" if peers else "the ranks did not finish"
-            self._fail(f"{who} {step_text(ticket)}\n  {timeout_advice()}")
+            self._fail(self._overdue(ticket))
 
-    def _speak_for(self, ticket: Ticket) -> dict[int, dict]:
+    def _post_late(self, ticket: Ticket) -> None:
+        """Post this step, and the one that another rank is waiting to check, if they were cached here."""
         asked = self._store.read(f"{ticket.channel.name}/asked")
-        for past in list(ticket.channel.journal):
-            if str(past.number) == asked:
-                self._post(past, late=True)
-        self._post(ticket, late=True)
-        return self._posts(ticket)
+        for past in [*(past for past in list(ticket.channel.journal) if str(past.number) == asked), ticket]:
+            if not past.checked:
+                self._posts.post(past)
 
-    def leave(self, error: BaseException | None, on_device: bool) -> None:
-        """Tell the others that this process is ending, and why if it is because of an `error`."""
+    def _steps_at_exit(self, rank: int, channel: Channel) -> int | None:
+        """How many steps `rank` took on the channel; None unless it has said that it is ending."""
+        counts = self._store.read(f"left/{rank}")
+        return json.loads(counts).get(channel.name, 0) if counts else None
+
+    def _ended_early(self, ticket: Ticket) -> str:
+        steps = {rank: self._steps_at_exit(rank, ticket.channel) for rank in self._missing(ticket)}
+        early = [rank for rank, count in steps.items() if count is not None and count < ticket.number]
+        return f"{ranks_text(early)} ended without taking {step_text(ticket)}\n  {SAME_PROGRAM}"
+
+    def leave(self, error: BaseException | None, size: int, on_device: bool) -> None:
+        """Tell the job's `size` ranks that this process is ending, and why if it is because of an `error`."""
         if error is not None:
             self._store.limit = lambda: 5 * PATIENCE
             self._fail(f"rank {self._rank} raised {type(error).__name__} at {user_line(error)}: {str(error)[:2000]}")
@@ -230,19 +293,15 @@ class Agreement:
         if hosts or on_device or self.fault or settings.store_outlives_ranks():
             with contextlib.suppress(RuntimeError):
                 counts = {channel.name: channel.count for channel in self._channels.values()}
-                self._store.append("left", json.dumps([self._rank, counts]) + "\n")
+                self._store.write(f"left/{self._rank}", json.dumps(counts))
+                self._store.add("left", 1)
                 if hosts and (on_device or self.fault):
-                    self._let_others_read()
+                    self._let_others_read(size)
 
-    def _let_others_read(self) -> None:
-        ranks = {rank for channel in self._channels.values() for rank in channel.ranks}
+    def _let_others_read(self, size: int) -> None:
         deadline = time.monotonic() + 3 * PATIENCE
-        while time.monotonic() < deadline and not (ranks and ranks <= self._left().keys()):
+        while time.monotonic() < deadline and self._store.add("left", 0) < size:
             time.sleep(0.05)
-
-
-def _ended_early(ranks: list[int], ticket: Ticket) -> str:
-    return f"{ranks_text(ranks)} ended without taking {step_text(ticket)}\n  {SAME_PROGRAM}"
 
 
 @attrs.define

@@ -27,12 +27,11 @@ def start_together(
     """Start all `requests`. Calling the result waits, and gives the answer to each."""
     buckets: dict[Any, dict[int, Any]] = defaultdict(dict)
     for i, request in requests.items():
-        path = None if isinstance(request, Swap) else (*request[:4], *(t.dtype for t in request.data[:1]))
-        buckets[path][i] = request
-    waits = [
-        (bucket, (_swaps if path is None else _collectives)(transport, step, list(bucket.values())))
-        for path, bucket in buckets.items()
-    ]
+        if isinstance(request, Swap):
+            buckets[_swaps, request.within][i] = request
+        else:
+            buckets[_collectives, (*request[:4], *(t.dtype for t in request.data[:1]))][i] = request
+    waits = [(bucket, start(transport, step, list(bucket.values()))) for (start, _), bucket in buckets.items()]
     return lambda: {i: answer for bucket, wait in waits for i, answer in zip(bucket, wait(), strict=True)}
 
 
@@ -55,7 +54,7 @@ def _swaps(transport: Transport, step: Any, requests: list[Swap]) -> Wait:
     staged: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
     swap = requests[0]
     if len(requests) > 1:
-        swap = Swap([], [])
+        swap = Swap([], [], swap.within)
         for pair, parts in _by_pair([m for request in requests for m in request.sends]).items():
             swap.sends.append(Message(*pair, torch.cat(parts)))
         for pair, parts in _by_pair([m for request in requests for m in request.receives]).items():

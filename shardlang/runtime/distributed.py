@@ -21,6 +21,7 @@ from shardlang.core.mesh import Mesh
 from shardlang.runtime import devices, settings
 from shardlang.runtime.agreement import Agreement
 from shardlang.runtime.buckets import as_bytes
+from shardlang.runtime.groups import Groups
 from shardlang.runtime.native import Native, Result, adds_exactly
 from shardlang.runtime.reductions import combine
 from shardlang.runtime.store import Store
@@ -41,13 +42,13 @@ class Distributed(Transport):
     `gpu` is where shards go if their mesh names no device.
     """
 
-    def __init__(self, store: Store, gpu: torch.device | None) -> None:
+    def __init__(self, store: dist.Store, gpu: torch.device | None) -> None:
         self.world: Any = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.store, self.gpu, self.backends = store, gpu, backends()
+        self.store, self.gpu, self.backends = Store(store), gpu, backends()
         self.native = {gpu.type} if gpu else set()
-        self.agreement = Agreement(store, self.rank, self._sever, self._is_gone)
-        self._groups: dict[Hashable, Any] = {}
+        self.agreement = Agreement(self.store, self.rank, self._sever, self._is_gone)
+        self.groups = Groups(store)
         self._connected = False  # whether the GPU's backend has had its first call
         self._probes: list[Any] = []
 
@@ -59,8 +60,7 @@ class Distributed(Transport):
         return devices.resolved(mesh.device) if mesh.device else self.gpu
 
     def prefers_collectives(self, mesh: Mesh, device: torch.device) -> bool:
-        # Every rank of the job must help to make a group, so a smaller mesh sends messages.
-        return self._carrier(device).type in self.native and mesh.size == self.size
+        return self._carrier(device).type in self.native
 
     def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> Ticket | None:
         step = self.agreement.begin(meshes, key, describe)
@@ -71,8 +71,17 @@ class Distributed(Transport):
             self._connected = True
         return step
 
-    def share(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> list[Any]:
-        return self.agreement.share(mesh, what, value, once)
+    def all_equal(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> bool:
+        return self.agreement.all_equal(mesh, what, value, once)
+
+    def broadcast(self, mesh: Mesh, what: str, value: Any) -> Any:
+        return self.agreement.broadcast(mesh, what, value)
+
+    def reduce(self, mesh: Mesh, what: str, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        return self.agreement.reduce(mesh, what, value, merge)
+
+    def share(self, mesh: Mesh, what: str, value: Callable[[], Any]) -> list[Any]:
+        return self.agreement.share(mesh, what, value)
 
     def forget(self, mesh: Mesh, what: str) -> None:
         self.agreement.forget(mesh, what)
@@ -84,18 +93,47 @@ class Distributed(Transport):
         if step is None:  # this rank is not in the step's meshes
             return lambda: []
         if isinstance(request, Swap):
+            if request.within:
+                return self._all_to_all(step, request, *request.within)
             return self._swap(step, step.next_tag(), request)
+        tags = step.next_tag(), step.next_tag()
+        if not request.data:  # this rank is only in the mesh that the result goes to, and must keep count of the tags
+            return lambda: []
         home = request.data[0].device
         data = request.data[0].to(self._carrier(home)).contiguous()
-        if data.device.type in self.native and request.mesh.size == self.size:
-            with self.agreement.waiting(step):
-                group = self._group(request.mesh, request.axes, self.backends[data.device.type])
-            run = functools.partial(self._run, step, data.device)
-            native = Native(group, request.mesh.count(request.axes), request.reduction, run)
+        if data.device.type in self.native:
+            native = self._native(step, request.mesh, request.axes, data.device, request.reduction)
             result = getattr(native, request.kind)(data)
         else:
-            result = self._lowered(step, request, data)
+            result = self._lowered(step, tags, request, data)
         return lambda: [result().to(home)]
+
+    def _native(self, step: Ticket, mesh: Mesh, axes: tuple[int, ...], device: torch.device, reduction: str) -> Native:
+        with self.agreement.waiting(step):
+            group = self.groups.along(mesh, axes, self.backends[device.type])
+        return Native(group, mesh.count(axes), reduction, functools.partial(self._run, step, device))
+
+    def _all_to_all(self, step: Ticket, swap: Swap, mesh: Mesh, axes: tuple[int, ...], home: torch.device) -> Wait:
+        """The messages, as one of the backend's collectives."""
+        if self.rank not in mesh.positions:
+            return lambda: None
+        device = self._carrier(home)
+        slots = {mesh.ranks[p]: i for i, p in enumerate(mesh.group(mesh.positions[self.rank], axes))}
+        sent, received = ([torch.empty(0, dtype=torch.uint8, device=home)] * len(slots) for _ in range(2))
+        for _, peer, data in swap.sends:
+            sent[slots[peer]] = as_bytes(data)
+        for peer, _, data in swap.receives:
+            received[slots[peer]] = as_bytes(data)
+        sizes = list(map(len, received))
+        native = self._native(step, mesh, axes, device, "")
+        result = native.uneven_all_to_all(torch.cat(sent).to(device), list(map(len, sent)), sizes)
+
+        def finish() -> None:
+            for target, part in zip(received, result().split(sizes), strict=True):
+                if len(target):
+                    target.copy_(part)
+
+        return finish
 
     def _carrier(self, device: torch.device) -> torch.device:
         """The device on which data that lives on `device` crosses the network."""
@@ -104,7 +142,9 @@ class Distributed(Transport):
         return devices.CPU
 
     def _swap(self, step: Ticket, tag: int, swap: Swap) -> Wait:
-        sends, receives = ([message for message in side if message.data.numel()] for side in swap)
+        sends, receives = (
+            [message for message in side if message.data.numel()] for side in (swap.sends, swap.receives)
+        )
         if not sends and not receives:
             return lambda: None
         device = self._carrier((sends or receives)[0].data.device)
@@ -156,10 +196,10 @@ class Distributed(Transport):
 
         return wait
 
-    def _lowered(self, step: Ticket, request: Collective, data: torch.Tensor) -> Result:
+    def _lowered(self, step: Ticket, tags: tuple[int, int], request: Collective, data: torch.Tensor) -> Result:
         mesh, kind = request.mesh, request.kind
         ranks = [mesh.ranks[p] for p in mesh.group(mesh.positions[self.rank], request.axes)]
-        me, tags = ranks.index(self.rank), (step.next_tag(), step.next_tag())
+        me = ranks.index(self.rank)
 
         def trade(tag: int, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> Wait:
             peers = [(i, rank) for i, rank in enumerate(ranks) if i != me]
@@ -189,19 +229,6 @@ class Distributed(Transport):
             return out
 
         return finish
-
-    def _group(self, mesh: Mesh, axes: tuple[int, ...], backend: str) -> Any:
-        if mesh.count(axes) == self.size:
-            return self.world
-        if (mesh, axes, backend) not in self._groups:
-            groups = tuple(sorted({tuple(mesh.ranks[p] for p in mesh.group(i, axes)) for i in range(mesh.size)}))
-            if (groups, backend) not in self._groups:
-                # The watchdog keeps the time, and can name the cause, so the backend's own limit comes later.
-                limit = datetime.timedelta(seconds=settings.backend_limit())
-                own, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), limit, backend)
-                self._groups[groups, backend] = own
-            self._groups[mesh, axes, backend] = self._groups[groups, backend]
-        return self._groups[mesh, axes, backend]
 
     def _is_gone(self, peer: int) -> bool:
         """NCCL does not notice that a peer has died, but gloo refuses to listen on a socket that has closed."""

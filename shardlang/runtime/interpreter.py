@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from shardlang.plans.routes import Region, Route, Transfer, size_of
-from shardlang.plans.steps import AllGather, AllReduce, AllToAll, Exchange, Pad, Plan, ReduceScatter, Step
+from shardlang.plans.steps import AllReduce, Exchange, Pad, Plan, ReduceScatter, Step
 from shardlang.runtime import regions
 from shardlang.runtime.buckets import start_together
+from shardlang.runtime.exchanges import collective_for
 from shardlang.runtime.reductions import identity
 from shardlang.runtime.transport import Collective, Message, Shards, Swap, Transport
 
@@ -121,11 +122,12 @@ def _exchange(
     into: Shards | None,
     borrow: bool,
 ) -> Run:
-    if isinstance(step, AllGather | AllToAll) and transport.prefers_collectives(step.src.mesh, device):
+    kind = collective_for(step) if transport.prefers_collectives(step.src.mesh, device) else None
+    if kind in ("all_gather", "all_to_all"):
         return (yield from _collective_exchange(transport, step, shards))
     route, senders, receivers = step.route, step.src.mesh.ranks, step.dst.mesh.ranks
     held = dict(zip(transport.positions(step.src.mesh), shards, strict=True))
-    swap, staged, results = Swap([], []), [], []
+    swap, staged, results = Swap([], [], (step.src.mesh, step.axes, device) if kind else None), [], []
     for position, shard in held.items() if step.communicates else ():
         packed: dict[Region, torch.Tensor] = {}
         for transfer in _outgoing(route, position):
@@ -159,9 +161,8 @@ def _exchange(
 def _collective_exchange(transport: Transport, step: Exchange, shards: Shards) -> Run:
     mesh = step.src.mesh
     positions = transport.positions(mesh)
-    if isinstance(step, AllGather):
-        parts = [_with_group(step, p, True)[0] for p in positions]
-        flat = [regions.pack(s, t.taken).view(-1) if t else s.flatten() for s, t in zip(shards, parts, strict=True)]
+    if collective_for(step) == "all_gather":
+        flat = [_whole_row(step, p, shard) for p, shard in zip(positions, shards, strict=True)]
         answers = yield Collective("all_gather", mesh, step.axes, "", flat)
     else:
         rows = [_rows(step, p, shard) for p, shard in zip(positions, shards, strict=True)]
@@ -188,6 +189,19 @@ def _reduce(transport: Transport, step: Step, shards: Shards) -> Run:
         _assemble(step.dst.local_shape(p), [transfer], row[None])
         for p, transfer, row in zip(positions, own, shards, strict=True)
     ]
+
+
+def _whole_row(step: Exchange, position: int, shard: torch.Tensor) -> torch.Tensor:
+    """What a rank gives to an all-gather: all of `shard`, and then zeros up to the longest of its group."""
+    transfer = _with_group(step, position, True)[0]
+    row = regions.pack(shard, transfer.taken).view(-1) if transfer else shard.flatten()
+    padding = _longest(step, position) - len(row)
+    return torch.cat([row, row.new_zeros(padding)]) if padding else row
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _longest(step: Exchange, position: int) -> int:
+    return max(size_of(transfer.put) if transfer else 0 for transfer in _with_group(step, position, False))
 
 
 def _rows(step: Step, position: int, shard: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import sys
 import threading
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import devices, environment, joining, settings
 from shardlang.runtime.distributed import Distributed, backends
-from shardlang.runtime.store import Store, for_this_attempt
+from shardlang.runtime.store import for_this_attempt
 from shardlang.runtime.transport import SIMULATED, Transport
 
 SHUTDOWN_LIMIT = 10.0  # seconds: NCCL's orderly shutdown waits for the peers
@@ -82,7 +83,7 @@ def _start(ours: bool) -> Distributed:
     gpu = _gpu()
     if gpu is None and not ours:
         joining.warn_of_idle_gpus("its process group has no NCCL", 'Give init_process_group "cpu:gloo,cuda:nccl"')
-    _current = Distributed(Store(dist.PrefixStore(f"shardlang/{next(_groups_seen)}", store)), gpu)
+    _current = Distributed(dist.PrefixStore(f"shardlang/{next(_groups_seen)}", store), gpu)
     atexit.register(_leave, _current, ours)
     return _current
 
@@ -102,15 +103,19 @@ def _gpu() -> torch.device | None:
 
 def _leave(job: Distributed, ours: bool) -> None:
     """At exit. After a failure, an orderly shutdown would wait for peers that are waiting for this rank."""
-    job.agreement.leave(getattr(sys, "last_value", None), on_device=job.gpu is not None)
+    job.agreement.leave(getattr(sys, "last_value", None), job.size, on_device=job.gpu is not None)
     if job.world is not dist.group.WORLD:
+        _finishes(job.groups.shut_down)
         return
-    finished = False
-    if ours and not (job.gpu and job.agreement.fault):
-        shutdown = threading.Thread(target=dist.destroy_process_group, daemon=True)
-        shutdown.start()
-        shutdown.join(SHUTDOWN_LIMIT)
-        finished = not shutdown.is_alive()
+    job.groups.end_with_default_group()
+    finished = ours and not (job.gpu and job.agreement.fault) and _finishes(dist.destroy_process_group)
     if job.gpu and not finished and (ours or job.agreement.fault):
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             _torch.abort_process_groups()
+
+
+def _finishes(shut_down: Callable[[], None]) -> bool:
+    thread = threading.Thread(target=shut_down, daemon=True)
+    thread.start()
+    thread.join(SHUTDOWN_LIMIT)
+    return not thread.is_alive()

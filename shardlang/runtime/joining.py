@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shardlang.runtime import devices, settings
 from shardlang.runtime.environment import Place
-from shardlang.runtime.store import Store, for_this_attempt, poll
+from shardlang.runtime.store import Store, for_this_attempt, give_up_after, poll
 
 
 def make_group(place: Place) -> None:
@@ -37,7 +37,8 @@ def _backend(store: Store, place: Place) -> str:
     if accelerator and _is_first_user(store, take_gpu(accelerator[0], place.local_rank)):
         store.add("with a GPU", 1)
     store.add("counted", 1)
-    poll(lambda: store.add("counted", 0) == place.size, "not all ranks joined the job", settings.start_limit())
+    overdue = give_up_after(settings.start_limit(), lambda: "not all ranks joined the job")
+    poll(lambda: store.add("counted", 0) == place.size, overdue)
     gpus = store.add("with a GPU", 0)
     if accelerator and gpus == place.size:
         return "cpu:gloo,{}:{}".format(*accelerator)

@@ -1,8 +1,9 @@
 """Collectives that the backend runs itself, as NCCL does.
 
 Its sums go round a ring and are rounded at every hop, so in 16 bits their error grows with the number of
-ranks. Those sums, and the reductions that it lacks or defines differently, are an all-to-all and a local
-`combine` instead. That sends the ring's bytes, and gives the bits of the simulated mesh.
+ranks. Those sums, and the reductions of dtypes that it lacks, are an all-to-all and a local `combine` instead.
+That sends the ring's bytes, and gives the bits of the simulated mesh. Its max and min of floats drop NaN, so
+floats are compared as integers of their own width. It has none of 16 bits, so short floats take the all-to-all.
 """
 
 from __future__ import annotations
@@ -20,6 +21,9 @@ Result = Callable[[], torch.Tensor]  # waits, and gives the output
 
 _WIDE = (torch.float32, torch.float64, torch.int32, torch.int64)
 _SHORT = (torch.float16, torch.bfloat16)
+_INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
+_COMPARED_AS = {torch.bool: torch.uint8, torch.float32: torch.int32, torch.float64: torch.int64}
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 # torch 2.13 renamed these two.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
@@ -28,6 +32,25 @@ _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_singl
 def adds_exactly(reduction: str, dtype: torch.dtype, ranks: int) -> bool:
     """Whether adding the terms one at a time, in their own dtype, is as accurate as `combine`."""
     return reduction == "sum" and (dtype in _WIDE or (dtype in _SHORT and ranks <= 2))
+
+
+def _to_ordered(data: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Integers in the order of `data`, in new memory. NaN becomes the one that wins `reduction`."""
+    bits = data.view(_COMPARED_AS.get(data.dtype, data.dtype))
+    if not data.is_floating_point():
+        return bits.clone()
+    limits = torch.iinfo(bits.dtype)
+    return _flip_negatives(bits).masked_fill_(data.isnan(), limits.max if reduction == "max" else limits.min)
+
+
+def _from_ordered(ordered: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The inverse of `_to_ordered`. The least and the greatest integer both give a NaN."""
+    return (_flip_negatives(ordered) if dtype.is_floating_point else ordered).view(dtype)
+
+
+def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:
+    """A negative float's bits grow with its magnitude, so all but its sign are inverted."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 
 class Native(NamedTuple):
@@ -44,29 +67,54 @@ class Native(NamedTuple):
 
     def all_to_all(self, rows: torch.Tensor) -> Result:
         out = torch.empty_like(rows)
-        return self._start(out, dist.all_to_all_single, as_bytes(out), as_bytes(rows))
+        return self._start(out, dist.all_to_all_single, as_bytes(out), as_bytes(rows), None, None)
+
+    def uneven_all_to_all(self, data: torch.Tensor, sent: list[int], received: list[int]) -> Result:
+        """Bytes, with the number for each rank and from each. A rank with none still takes part."""
+        out = data.new_empty(sum(received))
+        wait = self.run(lambda: [dist.all_to_all_single(out, data, received, sent, self.group, async_op=True)])
+        return _after(wait, out)
 
     def reduce_scatter(self, rows: torch.Tensor) -> Result:
+        if self._compares(rows.dtype):
+            ordered = self._reduce_scatter(_to_ordered(rows, self.reduction))
+            return lambda: _from_ordered(ordered(), rows.dtype)
         if adds_exactly(self.reduction, rows.dtype, self.size):
-            out = rows.new_empty(rows.shape[1])
-            return self._start(out, getattr(dist, _REDUCE_SCATTER), out, rows.view(-1))
+            return self._reduce_scatter(rows)
         terms = self.all_to_all(rows)
         return lambda: combine(terms().unbind(), self.reduction)
 
     def all_reduce(self, data: torch.Tensor) -> Result:
+        if self._compares(data.dtype):
+            ordered = self._all_reduce_in_place(_to_ordered(data, self.reduction))
+            return lambda: _from_ordered(ordered(), data.dtype)
         if adds_exactly(self.reduction, data.dtype, self.size):
-            out = data.clone()
-            return self._start(out, dist.all_reduce, out)
+            return self._all_reduce_in_place(data.clone())
         length, padding = len(data), -len(data) % self.size
         padded = torch.cat([data, data.new_zeros(padding)]) if padding else data
         part = self.reduce_scatter(padded.view(self.size, len(padded) // self.size))
         return lambda: self.all_gather(part())().view(-1)[:length]
 
-    def _start(self, out: torch.Tensor, collective: Callable[..., Any], *tensors: torch.Tensor) -> Result:
-        wait = self.run(lambda: [collective(*tensors, group=self.group, async_op=True)] if out.numel() else [])
+    def _compares(self, dtype: torch.dtype) -> bool:
+        """Whether this is a max or a min that the backend can take of integers."""
+        return self.reduction != "sum" and (dtype in _INTEGERS or dtype in _COMPARED_AS)
 
-        def result() -> torch.Tensor:
-            wait()
-            return out
+    def _reduce_scatter(self, rows: torch.Tensor) -> Result:
+        out = rows.new_empty(rows.shape[1])
+        return self._start(out, getattr(dist, _REDUCE_SCATTER), out, rows.view(-1), _OPS[self.reduction])
 
-        return result
+    def _all_reduce_in_place(self, data: torch.Tensor) -> Result:
+        return self._start(data, dist.all_reduce, data, _OPS[self.reduction])
+
+    def _start(self, out: torch.Tensor, collective: Callable[..., Any], *args: Any) -> Result:
+        # The group goes by position. After an error, PyTorch looks up one that goes by name, and would not find it.
+        wait = self.run(lambda: [collective(*args, self.group, async_op=True)] if out.numel() else [])
+        return _after(wait, out)
+
+
+def _after(wait: Callable[[], None], out: torch.Tensor) -> Result:
+    def result() -> torch.Tensor:
+        wait()
+        return out
+
+    return result

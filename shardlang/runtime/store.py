@@ -6,15 +6,17 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from shardlang.core.errors import RankError
 from shardlang.runtime import settings
+from shardlang.runtime.tickets import ranks_text
 
 T = TypeVar("T")
+_ABSENT = "\x01"  # no value is this: JSON escapes control characters
 
 
 class Store:
@@ -29,7 +31,9 @@ class Store:
 
     def read(self, key: str) -> str:
         """The key's value; empty if it has none."""
-        return self._call(lambda: self._store.get(key).decode() if self._store.check([key]) else "")
+        # `get` would block on a key that is not there. This changes nothing, and answers at once.
+        value = self._call(lambda: self._store.compare_set(key, _ABSENT, _ABSENT).decode())
+        return "" if value == _ABSENT else value
 
     def write(self, key: str, value: str) -> None:
         self._call(lambda: self._store.set(key, value))
@@ -69,35 +73,63 @@ class Store:
                 reply.put(error)
 
 
-def poll(ask: Callable[[], T], problem: str, limit: float) -> T:
-    """The first answer that is not empty. After `limit` seconds, raises that `problem`."""
-    began = time.monotonic()
+def poll(ask: Callable[[], T], may_give_up: Callable[[float], None]) -> T:
+    """The first answer that is not empty. After each other one, `may_give_up(seconds waited)` can raise."""
+    began, pause = time.monotonic(), 1e-4
     while not (answer := ask()):
         waited = time.monotonic() - began
-        if waited > limit:
-            raise RankError(f"{problem} within {limit:g} s. Look for a rank that failed, or raise SHARDLANG_TIMEOUT.")
-        time.sleep(min(0.001 + waited / 20, 0.25))
+        may_give_up(waited)
+        time.sleep(pause)
+        pause = min(pause * 2, 0.002 + waited / 8, 0.25)
     return answer
 
 
+def give_up_after(limit: float, problem: Callable[[], str]) -> Callable[[float], None]:
+    """For `poll`: raises the `problem` after `limit` seconds."""
+
+    def may_give_up(waited: float) -> None:
+        if waited > limit:
+            advice = "Look for a rank that failed, or raise SHARDLANG_TIMEOUT."
+            raise RankError(f"{problem()} within {limit:g} s. {advice}")
+
+    return may_give_up
+
+
+def absent(store: Store, key: str, ranks: Iterable[int]) -> list[int]:
+    """The `ranks` that have not appended their numbers to `key`."""
+    present = set(map(int, store.read(key).split()))
+    return [rank for rank in ranks if rank not in present]
+
+
 def for_this_attempt(shared: dist.Store, rank: int, size: int) -> dist.Store:
-    """A part of the store that is new to all ranks. Every rank must call this.
+    """A part of the store that is new to all ranks. Every rank must call this."""
+    return dist.PrefixStore(attempt_name(Store(dist.PrefixStore("shardlang/attempts", shared)), rank, size), shared)
+
+
+def attempt_name(store: Store, rank: int, size: int) -> str:
+    """A name that all ranks get, and that no earlier attempt of the job got.
 
     `torchrun` keeps the store when it restarts a job, and its count of restarts differs between nodes. So
-    rank 0 names the attempt, and marks the name once every rank has signed it. A name that was marked
-    in an earlier attempt bears that attempt's signatures, and one that was not marked never will be.
+    rank 0 proposes a name, the ranks count themselves under it, and rank 0 confirms it when all have. A name
+    that an earlier attempt confirmed has a full count already, and one that it did not never will be confirmed.
     """
-    store, own, limit = Store(dist.PrefixStore("shardlang/attempts", shared)), uuid.uuid4().hex, settings.start_limit()
     store.limit = settings.start_limit
+    places: dict[str, int] = {}  # this rank's place in the count, for each name that it has seen
     if rank == 0:
-        store.write("latest", own)
-        for peer in range(1, size):
-            poll(lambda peer=peer: store.read(f"{own}/{peer}"), f"rank {peer} did not join the job", limit)  # type: ignore[misc]
-        store.write(f"{own}/marked", own)
+        store.write("latest", uuid.uuid4().hex)
 
-    def marked_name() -> str:
+    def confirmed_name() -> str:
         name = store.read("latest")
-        signed = name and store.write_first(f"{name}/{rank}", own) == own
-        return store.read(f"{name}/marked") if signed else ""
+        if name and name not in places:
+            store.append(f"{name}/ranks", f"{rank} ")
+            places[name] = store.add(f"{name}/count", 1)
+        if not name or places[name] > size:
+            return ""
+        if rank == 0 and store.add(f"{name}/count", 0) >= size:
+            store.write(f"{name}/confirmed", name)
+        return store.read(f"{name}/confirmed")
 
-    return dist.PrefixStore(poll(marked_name, "not all ranks joined the job", limit), shared)
+    def problem() -> str:
+        return f"{ranks_text(absent(store, store.read('latest') + '/ranks', range(size)) or [0])} did not join the job"
+
+    return poll(confirmed_name, give_up_after(settings.start_limit(), problem))

@@ -24,10 +24,15 @@ class Message(NamedTuple):
 
 
 class Swap(NamedTuple):
-    """Messages between ranks, at most one for each ordered pair. Receiving fills `data`."""
+    """Messages between ranks, at most one for each ordered pair. Receiving fills `data`.
+
+    With `within`, it is an all-to-all of any sizes in each group along some axes of a mesh: every rank of the
+    mesh makes the request, even with no message, and no message leaves its group. The device is that of the data.
+    """
 
     sends: list[Message]
     receives: list[Message]
+    within: tuple[Mesh, tuple[int, ...], torch.device] | None = None
 
 
 class Collective(NamedTuple):
@@ -66,15 +71,26 @@ class Transport:
         """Start `request`. Calling the result waits, and gives a collective's outputs."""
         return lambda: []
 
-    def share(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> list[Any]:
-        """Each process's JSON `value()`, by rank, off the data path.
+    # The next four pass JSON values between the processes of a mesh, off the data path.
 
-        With `once`, only the first time for this `what`; later the result is empty.
-        """
+    def all_equal(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> bool:
+        """Whether all have the same `value()`. With `once`, only the first time for this `what`; later it is true."""
+        return True
+
+    def broadcast(self, mesh: Mesh, what: str, value: Any) -> Any:
+        """The lowest rank's value."""
+        return value
+
+    def reduce(self, mesh: Mesh, what: str, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        """All values, merged two at a time in no given order."""
+        return value
+
+    def share(self, mesh: Mesh, what: str, value: Callable[[], Any]) -> list[Any]:
+        """Each real rank's `value()`, in order. Unlike the three above, it costs a rank more in a larger job."""
         return []
 
     def forget(self, mesh: Mesh, what: str) -> None:
-        """Let `what` be shared once more, because the ranks found its values wrong."""
+        """Let `what` be compared once more, because the ranks found its values wrong."""
 
     def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
         """The random key that all ranks use, given this one's. `steady` draws recur at every step."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 import weakref
 import zlib
 from collections import defaultdict
@@ -12,15 +14,17 @@ from typing import Any
 import torch
 
 from shardlang import _torch
+from shardlang.core.cuts import axes_of
 from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
+from shardlang.core.spec import Spec
 from shardlang.rules.call import leaves_of
 from shardlang.runtime import settings
 from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import transport_for
-from shardlang.runtime.tickets import camps
+from shardlang.runtime.tickets import camps, digest
 from shardlang.runtime.transport import Transport
 from shardlang.tensor import watch
 from shardlang.tensor.held import Held
@@ -48,15 +52,68 @@ def same_data(tensors: Mapping[str, tuple[torch.Tensor, Layout]], transport: Tra
     layouts = [layout for _, layout in tensors.values()]
     mesh = layouts[0].mesh
     what = "shard " + "; ".join(f'{layout.shape} {layout.dtype} as "{layout.spec}"' for layout in layouts)
-    sums = transport.share(mesh, f"{what} on {mesh!r}", lambda: [checksum(t) for t, _ in tensors.values()], once)
-    for name, column in zip(tensors, zip(*sums, strict=True), strict=False):
-        if len(set(column)) > 1:
-            transport.forget(mesh, f"{what} on {mesh!r}")
-            raise ShardingError(
-                f"the ranks passed different data for {name} at {user_line()}\n"
-                f"{camps(dict(zip(sorted(mesh.ranks), column, strict=True)))}\n"
-                "  Seed all ranks alike, or pass source=0 to send one rank's data, or use from_local."
-            )
+    what += f" on {mesh!r}"
+    checksums = functools.cache(lambda: [checksum(tensor) for tensor, _ in tensors.values()])
+    if transport.all_equal(mesh, what, checksums, once):
+        return
+    transport.forget(mesh, what)
+    # Only the first tensor that differs is compared rank by rank.
+    pairs = zip(checksums(), transport.broadcast(mesh, "the first rank's checksums", checksums()), strict=True)
+    index = next((i for i, (own, first) in enumerate(pairs) if own != first), len(tensors))
+    index = transport.reduce(mesh, "the first tensor that differs", index, min)
+    column = transport.share(mesh, "the checksums of one tensor", lambda: checksums()[index])
+    raise ShardingError(
+        f"the ranks passed different data for {list(tensors)[index]} at {user_line()}\n"
+        f"{camps(dict(zip(sorted(mesh.ranks), column, strict=True)))}\n"
+        "  Seed all ranks alike, or pass source=0 to send one rank's data, or use from_local."
+    )
+
+
+def compare_shards(
+    shard: torch.Tensor,
+    spec: Spec,
+    unsized: Spec,
+    mesh: Mesh,
+    shape: tuple[int, ...] | None,
+    transport: Transport,
+    what: str,
+) -> tuple[tuple[int, ...] | None, list[Any]]:
+    """For `from_local` on real ranks: the whole shape, and every rank's sizes and dtype only if some do not fit it.
+
+    Where `shape` is given, the ranks compare only the first time. `unsized` is `spec` without factor sizes.
+    """
+    if not isinstance(transport, Distributed):
+        return shape, []
+    (position,), whole = transport.positions(mesh), shape
+    if shape is None:
+        sizes = transport.reduce(mesh, what, _part_of_shape(shard, unsized, mesh, position), _add_sizes)
+        whole = None if sizes is None else tuple(sizes)
+
+    def verdict() -> str:
+        with contextlib.suppress(ShardingError):  # the caller raises it again, on every rank
+            if whole is not None and Layout(whole, spec, mesh).local_shape(position) == shard.shape:
+                return str(shard.dtype)
+        return f"position {position} does not fit"
+
+    if transport.all_equal(mesh, what, verdict, once=shape is not None):
+        return whole, []
+    return shape, transport.share(mesh, what, lambda: [list(shard.shape), str(shard.dtype)])
+
+
+def _part_of_shape(shard: torch.Tensor, unsized: Spec, mesh: Mesh, position: int) -> list[int] | None:
+    """What this shard adds to each size. Along a dimension, one line of ranks counts: that through position 0."""
+    try:
+        cuts = Layout((0,) * shard.ndim, unsized, mesh).cuts
+    except ShardingError:
+        return None
+    away = {axis for axis, coord in enumerate(mesh.coords(position)) if coord}
+    return [size if away <= set(axes_of(cut)) else 0 for size, cut in zip(shard.shape, cuts, strict=True)]
+
+
+def _add_sizes(left: list[int] | None, right: list[int] | None) -> list[int] | None:
+    if left is None or right is None or len(left) != len(right):
+        return None
+    return [a + b for a, b in zip(left, right, strict=True)]
 
 
 @functools.cache
@@ -82,7 +139,7 @@ class _EveryOp(watch.Observer):
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
         tensors = leaves_of((args, kwargs), torch.Tensor)
         form = next((t._held.form for t in tensors if isinstance(t, ShardedTensor)), None)
-        if form is not None and isinstance(form.transport, Distributed):
+        if form is not None and isinstance(form.transport, Distributed) and form.positions:
             tensors = [tensor for tensor in tensors if self._is_comparable(tensor, form.layout.mesh)]
             _compare(op, tensors, form.layout.mesh, form.transport)
         result = proceed(op, args, kwargs)
@@ -92,16 +149,15 @@ class _EveryOp(watch.Observer):
         return result
 
 
-def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Transport) -> None:
+def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Distributed) -> None:
     layouts = [t.sharding if isinstance(t, ShardedTensor) else Layout.whole(t.shape, mesh, t.dtype) for t in tensors]
     what = f"{op} of " + ", ".join(f'{layout.shape} {layout.dtype} "{layout.spec}"' for layout in layouts)
     with _torch.without_modes():
-        sums = transport.share(
-            mesh,
-            what,
-            lambda: [checksum(t._held.shards[0] if isinstance(t, ShardedTensor) else t) for t in tensors],
-        )
-    for i, layout in enumerate(layouts if sums else ()):
+        own = [checksum(t._held.shards[0] if isinstance(t, ShardedTensor) else t) for t in tensors]
+    if transport.reduce(mesh, what, _imbalance(own, layouts, mesh.positions[transport.rank]), operator.add) == 0:
+        return
+    sums = transport.share(mesh, what, lambda: own)
+    for i, layout in enumerate(layouts):
         replicas: dict[Any, dict[int, str]] = defaultdict(dict)
         for rank, row in zip(sorted(mesh.ranks), sums, strict=True):
             replicas[mesh.group(mesh.positions[rank], layout.replica_axes)][rank] = row[i]
@@ -112,3 +168,16 @@ def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Transp
                     f"{kind} operand {i} of {op} at {user_line()} differs between ranks\n{camps(group)}\n"
                     "  Every rank must hold the same values for it. Use from_local for data that is each rank's own."
                 )
+
+
+def _imbalance(checksums: list[str], layouts: list[Layout], position: int) -> int:
+    """A number whose sum over the ranks is 0 if all replicas are equal, and otherwise only by a 2^-128 chance.
+
+    Each of k replicas adds a hash of its checksum, except the first, which subtracts its own k - 1 times.
+    """
+    total = 0
+    for i, (own, layout) in enumerate(zip(checksums, layouts, strict=True)):
+        replicas = layout.mesh.group(position, layout.replica_axes)
+        weight = 1 - len(replicas) if position == replicas[0] else 1
+        total += weight * int(digest(f"{i} {replicas[0]} {own}"), 16)
+    return total

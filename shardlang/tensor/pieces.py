@@ -64,7 +64,7 @@ def _layout(
 ) -> Layout:
     own: list[Any] = [[list(s.shape), str(s.dtype)] for s in shards]
     what = f'from_local as "{spec}" of shape {shape} on {mesh!r}'
-    shared = transport.share(mesh, what, lambda: own[0], once=shape is not None)
+    shape, shared = checks.compare_shards(shards[0], spec, _unsized(spec), mesh, shape, transport, what)
     places = [mesh.positions[rank] for rank in sorted(mesh.ranks)] if shared else transport.positions(mesh)
     known = {position: (tuple(sizes), dtype) for position, (sizes, dtype) in zip(places, shared or own, strict=True)}
 

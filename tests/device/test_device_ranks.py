@@ -1,5 +1,7 @@
 """Real ranks whose data is on the device: NCCL's branch of the transport."""
 
+import datetime
+import functools
 import itertools
 
 import pytest
@@ -25,6 +27,73 @@ def test_a_part_of_the_job_sends_messages_before_the_whole_job_has_met():
     moved = sl.shard(sl.shard(x, "S0R", left).reshard("RS0") * 2, "S0R", right).reshard("RS0")
     assert moved.device.type == sl.device(sl.Mesh(4)).type == DEVICE
     exact(sl.shard(moved, "RR", sl.Mesh(4)), x * 2)
+
+
+def calls_of(work):
+    """The result, and the names of what this rank ran on the second device's backend; None on CUDA."""
+    if DEVICE != "away":
+        return work(), None
+    from second_device.collectives import calls
+
+    calls.clear()
+    return work(), [name for name, _ in calls]
+
+
+@four
+def test_parts_of_the_job_run_collectives_without_the_other_ranks():
+    """The ranks come to each mesh with different numbers of groups, and those outside it never call."""
+    x = numbered((7, 5))
+    for ranks in ([0, 1], [2, 1, 0], [3, 1], [3, 0, 2], [1, 0]):
+        if sl.rank() in ranks:
+            mesh = sl.Mesh(len(ranks), ranks=ranks)
+            for src, dst, expected in [
+                ("S0R", "RR", ["all_gather"]),
+                ("S0R", "RS0", ["all_to_all"]),
+                ("RR+P0", "S0R", ["reduce_scatter"]),
+                ("RR+P0", "RR", ["all_reduce"]),
+            ]:
+                moved, names = calls_of(functools.partial(sl.shard(x, src, mesh).reshard, dst))
+                exact(moved, x)
+                assert names in (None, expected), (ranks, src, dst, names)
+
+
+@four
+def test_the_users_own_groups_still_meet_after_those():
+    if sl.rank() in (0, 3):
+        exact(sl.shard(numbered((4,)), "S0", sl.Mesh(2, ranks=[0, 3])), numbered((4,)))
+    limit = datetime.timedelta(seconds=20)
+    group = dist.new_group([0, 1, 2, 3], limit, "gloo", use_local_synchronization=True)
+    dist.all_reduce(total := torch.ones(1), group=group)
+    assert total == 4
+
+
+@four
+def test_a_pending_sum_moves_from_one_part_of_the_job_to_another():
+    x, left, right = numbered((5, 3)), sl.Mesh(2, ranks=[2, 0]), sl.Mesh(3, ranks=[3, 1, 0])
+    exact(sl.shard(sl.shard(sl.shard(x, "RR+P0", left), "S0R", right), "RR", sl.Mesh(4)), x)
+
+
+@four
+def test_uneven_moves_are_collectives_and_a_permutation_is_messages():
+    line, grid = sl.Mesh(4, ranks=[2, 0, 3, 1]), sl.Mesh((2, 2))
+    sl.ones((4,), "S0", line).full()  # the job's first step also connects the ranks
+    for mesh, shape, src, dst, expected in [
+        (line, (5, 3), "S0R", "RR", "all_gather"),
+        (line, (1, 3), "S0R", "RR", "all_to_all"),  # padding would send four times the data
+        (line, (5, 3), "S0R", "RS0", "all_to_all"),
+        (line, (1, 2), "S0R", "RS0", "all_to_all"),  # two ranks neither send nor receive
+        (line, (7, 3), "RR+P0", "S0R", "reduce_scatter"),
+        (grid, (5, 3), "S0S1", "RS1", "all_gather"),
+        (grid, (5, 3), "S0S1", "RR", "all_gather"),
+        (grid, (5, 3), "S1R", "RS1", "all_to_all"),
+        (grid, (5, 3), "S0S1", "S1S0", "messages"),
+    ]:
+        for dtype in (torch.float32, torch.int16):
+            x = numbered(shape, dtype)
+            moved, names = calls_of(functools.partial(sl.shard(x, src, mesh).reshard, dst))
+            exact(moved, x)
+            if names is not None and dtype == torch.float32:
+                assert names == [expected] or (expected, names) == ("messages", []), (shape, src, dst, names)
 
 
 @four
@@ -60,10 +129,30 @@ def test_a_short_sum_is_rounded_once_and_sends_the_rings_bytes():
         assert sent in (None, passes * 3000 * 2)
 
 
+def extreme_terms(dtype):
+    """A row for each of 4 ranks. Each pair of a dtype's notable values meets in some column."""
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        values = [torch.nan, -torch.nan, torch.inf, -torch.inf, limits.max, limits.min, -limits.tiny / 2, 0, -1, -2, 3]
+    else:
+        values = [0, 1] if dtype == torch.bool else [torch.iinfo(dtype).min, torch.iinfo(dtype).max, 0, 1]
+    pairs = torch.tensor(list(itertools.product(values, repeat=2)), dtype=dtype).T
+    return torch.cat([pairs[[0, 1, 1, 1]], pairs[[1, 1, 1, 0]]], 1)
+
+
 @four
-def test_a_maximum_keeps_nan():
-    terms = torch.tensor([[1.0, torch.nan, 0], [2, 0, 0], [0, 5, -1], [-3, 1, torch.nan]])
-    exact(sl.from_local(terms[sl.rank()].to(DEVICE), "R+P0:max", sl.Mesh(4), (3,)), terms.amax(0))
+def test_max_and_min_are_one_devices_and_the_backends_own_where_it_has_integers_of_that_width():
+    own = [torch.float32, torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
+    for dtype, reduction, (spec, name) in itertools.product(
+        [*own, torch.bfloat16, torch.float16, torch.int16],
+        ["max", "min"],
+        [("R", "all_reduce"), ("S0", "reduce_scatter")],
+    ):
+        terms = extreme_terms(dtype)
+        pending = sl.from_local(terms[sl.rank()].to(DEVICE), f"R+P0:{reduction}", sl.Mesh(4), terms.shape[1:])
+        result, names = calls_of(functools.partial(pending.reshard, spec))
+        exact((result, pending.local), (getattr(terms, f"a{reduction}")(0), terms[sl.rank()]))
+        assert names is None or (names == [name] if dtype in own else "messages" not in names), (dtype, names)
 
 
 @four

@@ -3,13 +3,14 @@
 - `wait` returns at once. The host blocks later, in the device's next kernel.
 - A collective whose peer is gone never ends, and nor does `shutdown` then. Only `abort` ends it.
 - Messages have no tags. The first batch of them needs every rank of the group.
-- A sum goes round a ring, and is rounded at every hop.
+- A sum goes round a ring, and is rounded at every hop. A max or a min drops NaN.
 
 It also carries CPU tensors, as the group that PyTorch makes of gloo and NCCL together does.
 """
 
 import contextlib
 import datetime
+import functools
 import queue
 import threading
 
@@ -20,6 +21,7 @@ from second_device.kernels import as_kernel, on_host
 from second_device.runtime import AWAY, runtime
 
 REFUSED = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+REDUCTIONS = {dist.ReduceOp.SUM: torch.add, dist.ReduceOp.MAX: torch.fmax, dist.ReduceOp.MIN: torch.fmin}
 FOR_EVER = datetime.timedelta(days=1)
 calls = []  # a test may read here the name of each collective on the device, and the bytes that it sends
 
@@ -74,20 +76,22 @@ class Group(dist.ProcessGroup):
         sent = passes * max(tensor.nbytes for tensor in tensors) * (self.size() - 1) // self.size()
         return self._enqueue(name, sent, job, *tensors)
 
-    def _ring_sum(self, data):
+    def _reduced(self, data, op):
         terms = [torch.empty_like(data) for _ in range(self.size())]
         self.wire.allgather([terms], [data]).wait()
-        return sum(terms[1:], terms[0])
+        return functools.reduce(op, terms)
 
     def allreduce(self, tensors, options):
         if tensors[0].is_cpu:
             return self.host.allreduce(tensors, options)
-        assert options.reduceOp == dist.ReduceOp.SUM
-        return self._collective("all_reduce", 2, lambda data: data.copy_(self._ring_sum(data)), *tensors)
+        op = REDUCTIONS[options.reduceOp.op]
+        return self._collective("all_reduce", 2, lambda data: data.copy_(self._reduced(data, op)), *tensors)
 
     def reduce_scatter_single(self, out, data, options):
+        op = REDUCTIONS[options.reduceOp.op]
+
         def job(out, data):
-            out.copy_(self._ring_sum(data).view(self.size(), -1)[self.rank()])
+            out.copy_(self._reduced(data, op).view(self.size(), -1)[self.rank()])
 
         return self._collective("reduce_scatter", 1, job, out, data)
 
@@ -101,6 +105,9 @@ class Group(dist.ProcessGroup):
         def job(out, data):
             self.wire.alltoall_base(out, data, out_sizes, sizes).wait()
 
+        if sizes:
+            self.connected = True
+            return self._enqueue("all_to_all", (sum(sizes) - sizes[self.rank()]) * data.itemsize, job, out, data)
         return self._collective("all_to_all", 1, job, out, data)
 
     _reduce_scatter_base, _allgather_base = reduce_scatter_single, all_gather_single

@@ -85,9 +85,9 @@ def auto_shard(
         candidates += _standard(step, base, pinned)
     solution = _best(candidates, budget)
     if runs_here(mesh):  # a time limit can stop the ranks at different answers
-        texts = transport_for(mesh).share(mesh, "auto_shard", solution.text)
-        if texts and texts[0] != solution.text():
-            first = Solution(**files.read(texts[0], "the first rank's solution", mesh))
+        text = transport_for(mesh).broadcast(mesh, "auto_shard", solution.text())
+        if text != solution.text():
+            first = Solution(**files.read(text, "the first rank's solution", mesh))
             solution = attrs.evolve(first, graph=_priced(step, first).graph)
     return solution
 
