@@ -25,7 +25,8 @@ def mpirun(size):
 
 
 def environment(**changes):
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests")} | {name: str(value) for name, value in changes.items()}
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # this checkout, whichever one is installed
+    return os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in changes.items()}
 
 
 def run_ranks(script, places, folder, wait_for=None, **changes):

@@ -48,6 +48,31 @@ def test_launch_reports_a_step_that_cannot_finish(fault, cause, tmp_path, monkey
         sl.launch(test_faults.train, 2, fault, tmp_path, timeout=120)
 
 
+PART_OF_THE_JOB = """
+import placement, torch.distributed as dist, shardlang as sl
+
+if sl.rank():
+    x = sl.ones((5, 2), "S0R", sl.Mesh(2, ranks=[1, 2]))
+    for step in range(2):
+        if (step, sl.rank()) == (1, {failing}):
+            raise KeyError("no such batch")
+        print(x.full().sum().item(), flush=True)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_part_of_the_job_ends_cleanly_when_the_user_destroys_the_default_group(tmp_path):
+    ranks = run_ranks(PART_OF_THE_JOB.format(failing=None), srun(3), tmp_path)
+    assert [(rank.returncode, rank.stdout.split()) for rank in ranks] == [(0, []), *[(0, ["10.0"] * 2)] * 2]
+
+
+def test_a_fault_in_a_part_of_the_job_ends_its_collective_with_the_cause(tmp_path):
+    script = PART_OF_THE_JOB.format(failing=2).replace("dist.barrier()", "import time; time.sleep(60)")
+    peer = run_ranks(script, srun(3), tmp_path, wait_for=[1, 2])[1]
+    assert peer.returncode == 1 and peer.stdout.split() == ["10.0"] and "rank 2 raised KeyError" in peer.stderr
+
+
 def test_more_ranks_than_devices_is_not_silent(tmp_path):
     script = """
 import os, placement, shardlang as sl
