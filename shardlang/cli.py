@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import attrs
 import torch
 
-from shardlang import recipes
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -21,10 +21,13 @@ from shardlang.core.reading import read_bytes, read_mesh, read_shape
 from shardlang.core.spec import Spec, resolve
 from shardlang.core.units import aligned
 from shardlang.display import pictures, reports, summary, tables
+from shardlang.graph.auto.files import read_axes
 from shardlang.graph.auto.search import auto_shard, price
 from shardlang.graph.auto.solution import Solution
+from shardlang.graph.auto.standard import family_specs
 from shardlang.interop.hub_models import meta_batch, meta_model
 from shardlang.plans.planner import plan_reshard
+from shardlang.tensor.roles import axis_numbers
 
 MAX_ROWS = 12  # of each table in the terminal
 MAX_JSON_RANKS = 4096  # whose indices or senders are listed
@@ -86,6 +89,7 @@ def _parser() -> _Parser:
         command.add_argument("--inputs", help="the batch's spec, such as S0R")
         command.add_argument("--report", help="also write a report to this .html, .dot or .json file")
     made[_explain].add_argument("--specs", help="a file of `pattern = spec` lines (default: the family's recipe)")
+    made[_explain].add_argument("--fully-sharded", help="the mesh axes that only store weights, such as dp or 0,1")
     made[_auto].add_argument("--memory", help="of one device, such as 80GB or 80GiB")
     made[_auto].add_argument(
         "--specs", "--output", "-o", help=f"the file to write (default: {DEFAULT_FILE}, if it is new)"
@@ -116,8 +120,13 @@ def _explain(options: argparse.Namespace) -> None:
     if given is None and mesh is None:
         raise ShardingError("explain needs --mesh, or --specs with a file that names its mesh")
     mesh = mesh or given.mesh  # type: ignore[union-attr]
+    storage = None if options.fully_sharded is None else read_axes(options.fully_sharded, mesh)
     model, batch = _step(options, mesh)
-    given = given or Solution(mesh, recipes.specs_for(model.config, tensor=mesh.ndim - 1))
+    if given is None:
+        tensor = {mesh.ndim - 1}.difference(storage or ())
+        given = Solution(mesh, family_specs(model.config, tensor, storage or ()))
+    if storage is not None:
+        given = attrs.evolve(given, fully_sharded=storage)
     inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given)))
     _print(price(model, (), mesh, given, kwargs=batch, inputs=inputs), batch, options)
 
@@ -163,12 +172,16 @@ def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]
 
 
 def _rows_spec(solution: Solution) -> str:
-    """Split the batch over the axes named for data; else those that no weight uses; else the first of several."""
+    """Split the batch over the axes named for data, or else those that no weight uses, and over the fully sharded ones.
+
+    If there are none, it is split over the first of several axes.
+    """
     mesh = solution.mesh
     specs = [resolve(spec, mesh).dims for spec in solution.specs.values()]
     used = {axis for dims in specs for entry in dims if entry is not ... for part in entry for axis in part.axes}
     axes = [axis for axis in range(mesh.ndim) if mesh.label(axis).lower() in _DATA_AXES]
-    axes = axes or [axis for axis in range(mesh.ndim) if axis not in used] or [0] * (mesh.ndim > 1)
+    axes = axes or [axis for axis in range(mesh.ndim) if axis not in used]
+    axes = sorted({*axes, *axis_numbers(solution.fully_sharded or (), mesh)}) or [0] * (mesh.ndim > 1)
     return f"S{{{','.join(map(str, axes))}}}..." if axes else "..."
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 import shardlang as sl
 from shardlang.graph.auto import solver
 from shardlang.graph.auto.problem import Problem
+from shardlang.graph.auto.space import Space
 from shardlang.graph.auto.step import Step
 
 MESH = sl.Mesh((2, 2), names=("dp", "tp"))
@@ -35,7 +36,7 @@ def mlp(width, hidden):
 @pytest.mark.parametrize(("model", "training"), [(nn.Linear(6, 64, bias=False), True), (mlp(8, 64)[:2], False)])
 def test_the_optimum_is_that_of_brute_force(model, training, share):
     x = torch.randn(16, next(model.parameters()).shape[1])
-    costs = Problem(Step(model, (x,), {}, sl.Mesh(2), training, SLOW), {}).costs
+    costs = Problem(Space(Step(model, (x,), {}, sl.Mesh(2), training, SLOW), {})).costs
     every = list(itertools.product(*(range(len(row)) for row in costs.seconds)))
     times, memories = (np.array(list(map(measure, every))) for measure in (costs.time_of, costs.memory_of))
     budget = None if share is None else memories.min() + share * np.ptp(memories)
@@ -201,7 +202,7 @@ def test_a_comma_inside_a_spec_does_not_part_the_line(tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"shardlang solution 2\n", "version 2"),
+        (b"shardlang solution 3\n", "version 3"),
         (b"a = S0\nb = S7", "line 2"),
         (b"a = S0\na = S1", "another value"),
         (b"weight", "has no spec"),

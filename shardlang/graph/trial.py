@@ -67,9 +67,9 @@ def on_blanks(call: Call, operands: Sequence[Layout | Held]) -> tuple[tuple, dic
 
 
 def trial(
-    call: Call, layouts: Sequence[Layout], wants: tuple[Layout | None, ...] = (), backward: bool = False
+    call: Call, layouts: Sequence[Layout], wants: tuple[Layout | None, ...] = (), phase: Phase = Phase.FORWARD
 ) -> Outcome:
-    outcome = Outcome(Phase.BACKWARD if backward else Phase.FORWARD)
+    outcome = Outcome(phase)
     args, kwargs = on_blanks(call, layouts)
     with outcome.watching():
         result = dispatch.execute(call.op, args, kwargs, wants)

@@ -6,6 +6,8 @@ mesh = dp=8,tp=8
 model.layers.*.mlp.up_proj.weight = S1R
 [nodes]
 model.layers.*.mlp.up_proj mm#0 = S0R x RS1
+
+Format 2 adds one line to the header, `fully_sharded = dp`. A solution that states no such axes is written as format 1.
 """
 
 from __future__ import annotations
@@ -26,22 +28,28 @@ from shardlang.core.mesh import Link, Mesh
 from shardlang.core.reading import read_mesh
 from shardlang.core.spec import Spec, resolve
 from shardlang.graph.auto.step import Estimate
+from shardlang.tensor.roles import Axes, axis_numbers
 
-VERSION = 1
 MAX_BYTES = 8 << 20
 _SECTIONS = ("specs", "inputs", "outputs", "nodes", "estimate")
-_HEADER = ("mesh", "ranks", "links")
+_HEADERS = {"1": ("mesh", "ranks", "links"), "2": ("mesh", "ranks", "links", "fully_sharded")}  # by format
+_NO_AXES = "()"
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _LINE = re.compile(rf"({_QUOTED}|'[^']*'|[^=:,;\t{{]+)\s*[=:,;\t](.*)|(\S+)\s+(.*)")
 
 
-def write(mesh: Mesh, sections: Mapping[str, Any], estimate: Estimate | None, gap: float | None) -> str:
+def write(
+    mesh: Mesh, sections: Mapping[str, Any], estimate: Estimate | None, gap: float | None, fully_sharded: Axes | None
+) -> str:
+    version = "1" if fully_sharded is None else "2"
     axes = ",".join(f"{name}={size}" for name, size in zip(mesh.names or (), mesh.shape, strict=False))
-    lines = [f"shardlang solution {VERSION}", f"mesh = {axes or 'x'.join(map(str, mesh.shape))}"]
+    lines = [f"shardlang solution {version}", f"mesh = {axes or 'x'.join(map(str, mesh.shape))}"]
     lines += [f"ranks = {' '.join(map(str, mesh.ranks))}"] * mesh.ranks_given
     lines += [
         f"links = {', '.join(f'{link.latency} {link.bandwidth}' for link in mesh.links)}  # seconds, bytes a second"
     ]
+    if fully_sharded is not None:
+        lines.append(f"fully_sharded = {', '.join(map(mesh.label, axis_numbers(fully_sharded, mesh))) or _NO_AXES}")
     if estimate:
         runs = (f"{len(list(same))}*{size}" for size, same in itertools.groupby(estimate.received))
         figures = attrs.asdict(estimate) | {"received": " ".join(runs)} | ({} if gap is None else {"gap": gap})
@@ -49,7 +57,7 @@ def write(mesh: Mesh, sections: Mapping[str, Any], estimate: Estimate | None, ga
     for title, entries in sections.items():
         lines += ["", f"[{title}]"] if entries or (title == "nodes" and entries is not None) else []
         for name, value in (entries or {}).items():
-            bare = re.fullmatch(r"[\w.* ]+(#[0-9]+)?", name) and name.lower() not in _HEADER
+            bare = re.fullmatch(r"[\w.* ]+(#[0-9]+)?", name) and name.lower() not in _HEADERS[version]
             lines.append(f"{name if bare else json.dumps(name)} = {value}")
     return "\n".join(lines) + "\n"
 
@@ -64,6 +72,12 @@ def read_node(text: str, mesh: Mesh | None = None) -> tuple[list[Spec], list[Spe
     sides = [re.split(r"\s+[xX×]\s+", side.strip()) if side else [] for side in text.partition("->")[::2]]
     inputs, outputs = ([resolve("" if part == "()" else part, mesh) for part in side] for side in sides)
     return inputs, outputs
+
+
+def read_axes(text: str, mesh: Mesh) -> tuple[int, ...]:
+    """Mesh axes by number or name, such as `0,1` or `dp`. `()` is none."""
+    words = [] if text.strip() == _NO_AXES else text.replace(",", " ").split() or [text]
+    return axis_numbers([int(word) if re.fullmatch("[0-9]{1,9}", word) else word for word in words], mesh)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -86,6 +100,10 @@ def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
     with _at(source, _first_line(header)):
         mesh = _mesh({name: entry.value for name, entry in header.items()}, mesh)
     fields: dict[str, Any] = {"mesh": mesh}
+    if storage := header.get("fully_sharded"):
+        with _at(source, storage.number):  # names are those of the file's own mesh, if that has any
+            own = read_mesh(header["mesh"].value) if "mesh" in header else mesh
+            fields["fully_sharded"] = read_axes(storage.value, own if own.names else mesh)
     for section, entries in sections.items():
         fields[section] = {}
         for name, (number, value) in entries.items():
@@ -105,14 +123,15 @@ class _Entry(NamedTuple):
 
 def _sections(text: str, source: str) -> dict[str, dict[str, _Entry]]:
     sections: dict[str, dict[str, _Entry]] = {"specs": {}, "header": {}}
-    section = "specs"
+    section, keys = "specs", _HEADERS["1"]
     for number, line in _lines(text):
         with _at(source, number):
             if version := re.fullmatch(r"shardlang\s+solution\s+(\S+)", line, re.I):
-                if version[1] != str(VERSION):
+                if version[1] not in _HEADERS:
                     raise ShardingError(
-                        f"the format is version {version[1][:20]}, and this release reads {VERSION}: upgrade shardlang"
+                        f"the format is version {version[1][:20]}, and this release reads 1 and 2: upgrade shardlang"
                     )
+                keys = _HEADERS[version[1]]
             elif title := re.fullmatch(r"\[\s*(\w+)\s*\]", line):
                 if (section := title[1].lower()) not in _SECTIONS:
                     raise ShardingError(f"there is no section [{title[1][:40]}]: use one of {', '.join(_SECTIONS)}")
@@ -120,7 +139,7 @@ def _sections(text: str, source: str) -> dict[str, dict[str, _Entry]]:
             elif match := _LINE.fullmatch(line):
                 home, name, value = section, _unquoted(match[1] or match[3]), _unquoted(match[2] or match[4] or "")
                 opening = section == "specs" and not sections["specs"]
-                if opening and name.lower() in _HEADER and line.lower().startswith(_HEADER):  # quoted, it is a pattern
+                if opening and name.lower() in keys and line.lower().startswith(keys):  # quoted, it is a pattern
                     home, name = "header", name.lower()
                 earlier = sections[home].setdefault(name, _Entry(number, value))
                 if earlier.value != value:

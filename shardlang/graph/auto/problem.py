@@ -3,48 +3,55 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from torch import fx
 
 from shardlang.core.layout import Layout
+from shardlang.graph.auto.slots import Home, Split, every_split
 from shardlang.graph.auto.solver import Costs
-from shardlang.graph.auto.step import Step, streaming_seconds
-from shardlang.graph.auto.ways import Table, Way, Ways
+from shardlang.graph.auto.space import Space
+from shardlang.graph.auto.ways import Offer, Table, Way, Ways
 from shardlang.graph.jit.policies import Choice
-from shardlang.graph.jit.simplify import kept_term, zeros
+from shardlang.graph.jit.simplify import kept_term
 from shardlang.graph.jit.traces import aliasing, operands_of
-from shardlang.plans.planner import plan
-from shardlang.rules.lookup import is_view
 from shardlang.tensor.held import Form
 
 _TIE_BREAK = 1e-3  # cutting a whole input is free, but one that arrives cut is better
 
 
 class Problem:
-    def __init__(self, step: Step, pinned: Mapping[fx.Node, Layout]) -> None:
-        self.step, self.costs = step, Costs()
+    """Each variable chooses among the splits that `offer` gives it: by default, all that there are."""
+
+    def __init__(self, space: Space, offer: Offer | None = None) -> None:
+        self.space, self.step, self.costs = space, space.step, Costs()
         self._tables: dict[fx.Node, Table] = {}
         self._ways: dict[fx.Node, Way] = {}
         self._edges: collections.Counter[tuple[Table, Table, bool]] = collections.Counter()
-        traced = step.trace
-        first = min(traced.tangents, default=None)
-        self._zero = zeros(traced, traced.tangents.keys() - {first})
-        nodes = [n for n in traced.graph.nodes if n.op == "call_function" and n not in self._zero]
-        self._known = Ways(step, nodes, self.costs)
+        self._known = Ways(space, offer or self._all_splits, self.costs)
+        traced, first = self.step.trace, space.differentiated
         for node in traced.inputs:
-            self._add_input(node, pinned.get(node))
-        for node in nodes:
+            self._add_input(node)
+        for node in space.nodes:
             if node.meta["backward"] and first is not None and traced.tangents[first] not in self._tables:
                 self._add_outputs(first)
             self._add_op(node)
         if first is None or traced.tangents[first] not in self._tables:
             self._add_outputs(first)
         self._add_gradients()
-        self._add_saved()
+        self._add_work()
+        if space.saved is None:
+            space.saved = self._saved()
+        for node in space.saved:
+            self.costs.memory[self._tables[node].variable] += self._tables[node].nbytes
         for (source, target, streaming), count in self._edges.items():
-            self.costs.add_pair(source.variable, target.variable, count * _move_seconds(source, target, streaming))
+            self.costs.add_pair(source.variable, target.variable, count * self._move_seconds(source, target, streaming))
+
+    def splits(self, chosen: Sequence[int]) -> dict[Hashable, Split]:
+        """Each variable's split, by a name that holds in any problem of this space."""
+        return {name: splits[x] for (name, splits), x in zip(self._known.choices, chosen, strict=True)}
 
     def layouts(self, chosen: Sequence[int]) -> dict[fx.Node, Layout]:
         return {node: _at(self._tables[node], chosen) for node in self.step.trace.inputs if node in self._tables}
@@ -53,39 +60,47 @@ class Problem:
         """The ops that propagation alone would run in another way."""
         found = {}
         for node, way in self._ways.items():
-            kind, wants = self._known.kinds[node], way.wants[chosen[way.variable]]
+            kind, wants = self.space.kinds[node], way.wants[chosen[way.variable]]
             needs = tuple(_at(table, chosen) for table in way.needs)
             given = tuple(
                 _at(self._tables[o], chosen) if o in self._tables else n.gathered()
                 for o, n in zip(operands_of(node), needs, strict=True)
             )
-            eager = self._known.trial(kind, given, ()).strategy if given != needs else None
+            eager = self.space.trial(kind, given).strategy if given != needs else None
             if wants or (given != needs and (eager is None or tuple(p.dst for p in eager.plans) != needs)):
                 found[node] = Choice(needs, wants)
         return found
 
-    def _add_input(self, node: fx.Node, pinned: Layout | None) -> None:
+    def _all_splits(self, name: Hashable, homes: Sequence[Home], any_order: bool) -> Iterable[Split]:
+        return every_split(homes, self.step.mesh.shape, any_order)
+
+    def _add_input(self, node: fx.Node) -> None:
         if not isinstance(node.meta["like"], Form):
             return
-        table = self._tables[node] = self._known.of_input(node, pinned)
+        table = self._tables[node] = self._known.of_input(node)
         self.costs.memory[table.variable] += [self.step.state_bytes(node, layout) for layout in table.layouts]
         self.costs.seconds[table.variable] += _TIE_BREAK * table.nbytes / self.step.hardware.bandwidth
         if node in self.step.trained:
             self.costs.seconds[table.variable] += self.step.hardware.update_seconds(1) * table.nbytes
 
     def _add_op(self, node: fx.Node) -> None:
-        if (term := kept_term(node, self._zero)) in self._tables:
+        if (term := kept_term(node, self.space.zero)) in self._tables:
             self._tables[node] = self._tables[term]
             return
-        given = [self._tables.get(operand) for operand in operands_of(node)]
-        if node not in self._known.kinds or not any(given):
+        given = [self._tables.get(operand) for operand in self.space.operands[node]]
+        if node not in self.space.kinds or not any(given):
             return
         way = self._ways[node] = self._known.of_op(node, given)
-        self.costs.seconds[way.variable] += way.seconds
         self._tables.update(zip(node.meta["results"], way.gives, strict=False))
-        self._edges.update({(have, need, False): 1 for have, need in zip(given, way.needs, strict=True) if have})
-        if not is_view(node.target):
-            self.costs.add_working_set(way.variable, sum(table.nbytes for table in way.needs + way.gives))
+        for edge in {(have, need, False): None for have, need in zip(given, way.needs, strict=True) if have}:
+            self._edges[edge] += 1
+
+    def _add_work(self) -> None:
+        counts = collections.Counter((way, self.space.kinds[node].is_view) for node, way in self._ways.items())
+        for (way, is_view), count in counts.items():
+            self.costs.seconds[way.variable] += count * way.seconds
+            if not is_view:
+                self.costs.add_working_set(way.variable, sum(table.nbytes for table in way.needs + way.gives))
 
     def _add_outputs(self, first: int | None) -> None:
         """A result is pinned, or else its reduction is paid for. Its gradient arrives in that layout."""
@@ -102,8 +117,8 @@ class Problem:
             if node in self._tables and (target := self._tables.get(self.step.trace.inputs[i])):
                 self._edges[self._tables[node], target, True] += 1
 
-    def _add_saved(self) -> None:
-        """The memory of what backward reads of forward, and of the results. A view counts as its base."""
+    def _saved(self) -> list[fx.Node]:
+        """What backward reads of forward, and of the results. A view counts as its base."""
         traced = self.step.trace
         read = [source for node in traced.nodes(backward=True) for source in node.all_input_nodes]
         bases = set()
@@ -113,21 +128,17 @@ class Problem:
                     break  # it may be a view of a moved copy
                 node = operands_of(op)[0]
             bases.add(node)
-        for node in bases & self._tables.keys() - set(traced.inputs):
-            self.costs.memory[self._tables[node].variable] += self._tables[node].nbytes
+        kept = bases & self._tables.keys() - set(traced.inputs)
+        return [node for node in self.space.nodes if node in kept]
+
+    def _move_seconds(self, source: Table, target: Table, streaming: bool) -> np.ndarray:
+        """For each pair of choices; within one variable, for each choice."""
+        seconds = functools.partial(self.space.move_seconds, streaming=streaming)
+        if source.variable == target.variable:
+            return np.array(list(map(seconds, source.layouts, target.layouts)))
+        known = {(a, b): seconds(a, b) for a in set(source.layouts) for b in set(target.layouts)}
+        return np.array([[known[a, b] for b in target.layouts] for a in source.layouts])
 
 
 def _at(table: Table, chosen: Sequence[int]) -> Layout:
     return table.layouts[chosen[table.variable]]
-
-
-def _move_seconds(source: Table, target: Table, streaming: bool) -> np.ndarray:
-    """For each pair of choices; within one variable, for each choice."""
-
-    def seconds(have: Layout, need: Layout) -> float:
-        return 0.0 if have is need else streaming_seconds(plan(have, need)) if streaming else plan(have, need).seconds
-
-    if source.variable == target.variable:
-        return np.array(list(map(seconds, source.layouts, target.layouts)))
-    known = {(a, b): seconds(a, b) for a in set(source.layouts) for b in set(target.layouts)}
-    return np.array([[known[a, b] for b in target.layouts] for a in source.layouts])

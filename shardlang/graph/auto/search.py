@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import glob
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 from torch import fx, nn
 
-from shardlang import recipes
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -21,20 +19,23 @@ from shardlang.core.reading import read_bytes
 from shardlang.core.spec import Spec
 from shardlang.core.units import format_bytes
 from shardlang.graph.auto import files, solver
+from shardlang.graph.auto.descent import Point, searcher
 from shardlang.graph.auto.naming import folded, node_names
-from shardlang.graph.auto.problem import Problem
+from shardlang.graph.auto.sample import Sample
 from shardlang.graph.auto.solution import Solution
+from shardlang.graph.auto.space import Space
+from shardlang.graph.auto.standard import Recipe, best_of
 from shardlang.graph.auto.step import Step, checked
 from shardlang.graph.garbage import without_collection
 from shardlang.graph.jit.policies import Choice
 from shardlang.rules.costs import Hardware, neutral_name
 from shardlang.runtime.job import runs_here, transport_for
 from shardlang.tensor.modules import tied_names
+from shardlang.tensor.roles import Axes
 
 Specs = Mapping[Any, Spec | str]
 ROUNDS = 4  # of solving, for the linear model of memory to meet the program's true peak
 QUIET_SECONDS = 2.0
-SMALL_GRAPH = 3000  # ops
 
 
 @without_collection()
@@ -66,24 +67,31 @@ def auto_shard(
     base.policy(step.trace)
     pinned = step.layouts(pins or {}, inputs or {})
     say(f"pricing the strategies of {len(step.trace.graph.nodes):,} ops")
-    problem = Problem(step, pinned)
+    search = searcher(Space(step, pinned), time_limit)
 
-    def attempt(allowed: float | None) -> tuple[Solution, float]:
-        say(f"solving for {len(problem.costs.seconds)} variables" + (f" in {format_bytes(allowed)}" if allowed else ""))
-        answer = solver.solve(problem.costs, allowed, time_limit)
-        found = _stated(step, base, problem.layouts(answer.chosen), problem.choices(answer.chosen))
-        found = _priced(step, attrs.evolve(found, gap=answer.gap))
+    def attempt(allowed: float | None) -> tuple[Solution, Point]:
+        say("searching" + (f" within {format_bytes(allowed)}" if allowed else ""))
+        if (point := search(allowed)) is None:
+            raise ShardingError(f"the search found no specs in {time_limit:.3g} s: raise time_limit, or pin some specs")
+        layouts, choices = point.problem.layouts(point.chosen), point.problem.choices(point.chosen)
+        found = _priced(step, _stated(step, base, layouts, choices))
         say(str(found).splitlines()[0])
-        return found, problem.costs.memory_of(answer.chosen)
+        return found, point
 
-    candidates = [_within(budget, solver.smallest(problem.costs), attempt)]
-    # The search's model of memory is linear, so near the budget it can miss a plan that fits.
-    if budget and (
-        candidates[0].peak > budget or (candidates[0].peak > budget / 2 and len(step.trace.graph.nodes) < SMALL_GRAPH)
-    ):
-        say("pricing the standard plans")
-        candidates += _standard(step, base, pinned)
-    solution = _best(candidates, budget)
+    def price_recipe(recipe: Recipe) -> Solution:
+        return _priced(step, attrs.evolve(_stated(step, base, recipe.layouts(step) | pinned, {}), nodes=None))
+
+    solution = _within(budget, attempt)
+    say("comparing with the standard recipes")
+    sample = Sample(step, pinned)
+    base.policy(sample.step.trace)
+    solution = best_of(solution, sample, budget, price_recipe)
+    if budget is not None and solution.peak > budget:
+        raise ShardingError(
+            f"no specs fit the model in {format_bytes(budget)} a rank on {mesh}: "
+            f"the smallest budget that does is {solution.peak} bytes ({format_bytes(solution.peak)}).\n"
+            "  Raise memory, or use more ranks or a smaller batch."
+        )
     if runs_here(mesh):  # a time limit can stop the ranks at different answers
         texts = transport_for(mesh).share(mesh, "auto_shard", solution.text)
         if texts and texts[0] != solution.text():
@@ -103,53 +111,32 @@ def price(
     inputs: Specs | None = None,
     training: bool = True,
     hardware: Hardware | None = None,
+    fully_sharded: Axes | None = None,
 ) -> Solution:
-    """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated."""
+    """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated.
+
+    `fully_sharded` names the mesh axes that only store weights, as in `shard_module`. It replaces a solution's own.
+    """
     step = Step(module, args, kwargs, mesh, training, hardware or Hardware())
     given = specs if isinstance(specs, Solution) else Solution(mesh, specs)
+    if fully_sharded is not None:
+        given = attrs.evolve(given, mesh=mesh, fully_sharded=fully_sharded)
     named = step.given | given.inputs | dict(checked(inputs or {}, step.inputs, "input"))
     return _priced(step, attrs.evolve(given, mesh=mesh, inputs=named, gap=None))
 
 
-def _within(budget: int | None, least: float, attempt: Callable[[float | None], tuple[Solution, float]]) -> Solution:
-    """Solve, and tighten the model's budget by as much as the true peak is over. The last try takes the least."""
-    allowed = budget and max(budget, least)
-    for remaining in reversed(range(ROUNDS)):
-        solution, modelled = attempt(allowed)
-        if budget is None or solution.peak <= budget or allowed == least:
+def _within(budget: int | None, attempt: Callable[[float | None], tuple[Solution, Point]]) -> Solution:
+    """Search, and tighten the model's budget by as much as the true peak is over. The last try takes the least."""
+    solution, point = attempt(budget)
+    bound = point.bound  # what later tries prove holds only for their tighter budgets
+    allowed: float = budget or 0
+    for remaining in reversed(range(ROUNDS - 1)):
+        if budget is None or solution.peak <= budget or allowed <= 0:
             break
-        allowed = max(modelled - (solution.peak - budget) - budget / 100, least) if remaining > 1 else least
-    return solution
-
-
-def _standard(step: Step, base: Solution, pinned: Mapping[fx.Node, Layout]) -> Iterator[Solution]:
-    """The usual hand-written plans: data parallel, fully sharded, and Megatron's for a known family."""
-    axes, config = list(range(step.mesh.ndim)), getattr(step.module, "config", None)
-
-    def rows(tensors: Mapping[str, fx.Node], over: list[int]) -> dict[str, str]:
-        spec = f"S{{{','.join(map(str, over))}}}..."
-        return {glob.escape(name): spec for name, node in tensors.items() if over and node.meta["like"].ndim}
-
-    weights = {name: node for name, node in step.owned.items() if node.meta["parameter"]}
-    plans = [({}, axes), (rows(weights, axes), axes), (rows(step.owned, axes), axes)]
-    if getattr(config, "model_type", None) in recipes.FAMILIES:
-        plans += [(recipes.specs_for(config, axes[-1], other), axes[:-1]) for other in (None, *axes[:-1][:1])]
-    for specs, over in plans:
-        with contextlib.suppress(ShardingError):  # a recipe may not fit an altered model
-            layouts = {node: node.meta["like"].layout for node in (*step.owned.values(), *step.inputs.values())}
-            layouts |= step.layouts(specs, rows(step.inputs, over)) | dict(pinned)
-            yield _priced(step, attrs.evolve(_stated(step, base, layouts, {}), nodes=None))
-
-
-def _best(candidates: list[Solution], budget: int | None) -> Solution:
-    if fitting := [found for found in candidates if budget is None or found.peak <= budget]:
-        return attrs.evolve(min(fitting, key=lambda found: found.seconds), gap=candidates[0].gap)
-    least = min(found.peak for found in candidates)
-    raise ShardingError(
-        f"no specs fit the model in {format_bytes(budget or 0)} a rank on {candidates[0].mesh}: "
-        f"the smallest budget that does is {least} bytes ({format_bytes(least)}).\n"
-        "  Raise memory, or use more ranks or a smaller batch."
-    )
+        tighter = point.memory - (solution.peak - budget) - budget / 100
+        allowed = max(tighter, 0) if remaining and point.memory <= allowed else 0
+        solution, point = attempt(allowed)
+    return attrs.evolve(solution, gap=None if bound is None else max(point.seconds - bound, 0) / (point.seconds or 1))
 
 
 def _stated(
@@ -171,7 +158,8 @@ def _stated(
 
 
 def _priced(step: Step, solution: Solution) -> Solution:
-    estimate, graph = step.price(step.layouts(solution.specs, solution.inputs), solution.policy(step.trace))
+    layouts = step.layouts(solution.specs, solution.inputs)
+    estimate, graph = step.price(layouts, solution.policy(step.trace), solution.fully_sharded)
     return attrs.evolve(solution, estimate=estimate, graph=graph)
 
 

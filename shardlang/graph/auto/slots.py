@@ -11,9 +11,9 @@ import collections
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from shardlang.core.cuts import Cut, Factor, normal
+from shardlang.core.cuts import Cut, Factor, Grid, normal
 from shardlang.rules.binding import Binding, Dims
 
 
@@ -21,6 +21,10 @@ class Slot(NamedTuple):
     outer: int
     size: int
     inner: int
+
+
+Home: TypeAlias = tuple[Hashable, Slot]  # a tensor's dimension or an op's index, and a slot in it
+Split: TypeAlias = dict[Home, tuple[int, ...]]  # the mesh axes that split each home, the major one first
 
 
 class Use(NamedTuple):
@@ -70,26 +74,33 @@ def _places(use: Use) -> Iterator[tuple[Hashable, int, str, int, int]]:
                 yield name, dim, index, math.prod(sizes[:i]), math.prod(sizes[i + 1 :])
 
 
-def splits(
-    homes: Sequence[tuple[Hashable, Slot]], grid: tuple[int, ...], any_order: bool = False
-) -> Iterator[dict[Hashable, Cut]]:
+def splits(homes: Sequence[Home], grid: Grid, any_order: bool = False) -> Iterator[dict[Any, Cut]]:
     """Each way for every mesh axis to take one of `homes`, or none, that leaves no rank empty."""
+    found = (cuts_of(split, grid) for split in every_split(homes, grid, any_order))
+    return (cuts for cuts in found if cuts is not None)
+
+
+def every_split(homes: Sequence[Home], grid: Grid, any_order: bool) -> Iterator[Split]:
+    """Without `any_order`, the axes that share a home are in the mesh's order."""
     axes = [axis for axis, size in enumerate(grid) if size > 1]
     for choice in itertools.product([None, *homes], repeat=len(axes)):
         taken = {home: tuple(a for a, c in zip(axes, choice, strict=True) if c == home) for home in choice if home}
-        if all(math.prod(grid[a] for a in on) <= slot.size for (_, slot), on in taken.items()):
-            for orders in itertools.product(
-                *(itertools.permutations(on) if any_order else [on] for on in taken.values())
-            ):
-                parts = collections.defaultdict(list)
-                for (key, slot), on in sorted(zip(taken, orders, strict=True), key=lambda pair: pair[0][1]):
-                    parts[key].append((slot, on))
-                cuts = {key: _cut(slots, grid) for key, slots in parts.items()}
-                if all(cuts.values()):
-                    yield cuts
+        for orders in itertools.product(*(itertools.permutations(on) if any_order else [on] for on in taken.values())):
+            yield dict(zip(taken, orders, strict=True))
 
 
-def _cut(slots: list[tuple[Slot, tuple[int, ...]]], grid: tuple[int, ...]) -> Cut:
+def cuts_of(split: Split, grid: Grid) -> dict[Any, Cut] | None:
+    """The cut of each dimension or index that is split; None if a rank is left empty, or two slots overlap."""
+    parts = collections.defaultdict(list)
+    for (key, slot), axes in sorted(split.items(), key=lambda pair: pair[0][1]):
+        if math.prod(grid[axis] for axis in axes) > slot.size:
+            return None
+        parts[key].append((slot, axes))
+    cuts = {key: _cut(slots, grid) for key, slots in parts.items()}
+    return cuts if all(cuts.values()) else None
+
+
+def _cut(slots: list[tuple[Slot, tuple[int, ...]]], grid: Grid) -> Cut:
     """The cut with these slots split; empty if they overlap."""
     factors, covered = [], 1
     for (outer, size, _), axes in slots:

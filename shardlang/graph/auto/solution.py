@@ -28,6 +28,7 @@ from shardlang.graph.jit.traces import Trace, operands_of
 from shardlang.graph.nodes import Graph
 from shardlang.tensor.modules import shard_module
 from shardlang.tensor.placing import shard
+from shardlang.tensor.roles import Axes, axis_numbers
 from shardlang.tensor.sharded import ShardedTensor
 
 MAX_ROWS = 40
@@ -53,11 +54,16 @@ class Solution:
     estimate: Estimate | None = None
     gap: float | None = None  # how much faster than this the search's optimum may be, as a share
     graph: Graph | None = attrs.field(default=None, eq=False)  # what `record` will see in a step
+    fully_sharded: Axes | None = attrs.field(default=None, kw_only=True)  # for `shard_module`; kept as axis numbers
 
     seconds = _estimated("seconds")
     compute_seconds = _estimated("compute_seconds")
     peak = _estimated("peak")
     received = _estimated("received")
+
+    def __attrs_post_init__(self) -> None:
+        if self.fully_sharded is not None:
+            object.__setattr__(self, "fully_sharded", axis_numbers(self.fully_sharded, self.mesh))
 
     @property
     def specs(self) -> dict[str, str]:
@@ -82,7 +88,8 @@ class Solution:
     def apply(self, module: nn.Module, mesh: Mesh | None = None) -> Jitted:
         """Shard `module` in place, and return the callable that runs it, on plain or sharded inputs."""
         mesh = mesh or self.mesh
-        return _Applied(shard_module(module, self.specs, mesh), attrs.evolve(self, mesh=mesh, graph=None))
+        shard_module(module, self.specs, mesh, fully_sharded=self.fully_sharded)
+        return _Applied(module, attrs.evolve(self, mesh=mesh, graph=None))
 
     def policy(self, traced: Trace) -> Policy | None:
         """Pins the trace's outputs, and gives the choices for its ops. A spec that no longer fits is passed over."""
@@ -117,12 +124,12 @@ class Solution:
         return attrs.asdict(self, recurse=False) | {"graph": None}  # a graph is too deep to pickle
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
+        for name, value in ({"fully_sharded": None} | state).items():  # older pickles lack it
             object.__setattr__(self, name, value)
 
     def text(self) -> str:
         sections = {"specs": self.specs, "inputs": self.inputs, "outputs": self.outputs, "nodes": self.nodes}
-        return files.write(self.mesh, sections, self.estimate, self.gap)
+        return files.write(self.mesh, sections, self.estimate, self.gap, self.fully_sharded)
 
     @staticmethod
     def load(path: str | os.PathLike[str], mesh: Mesh | None = None) -> Solution:
@@ -140,6 +147,9 @@ class Solution:
         lines = aligned([("", *row) for row in rows[:MAX_ROWS]]).splitlines()
         lines += [f"  and {len(rows) - MAX_ROWS} more"] * (len(rows) > MAX_ROWS)
         lines += [f"  {'the rest is' if rows else 'all is'} replicated"] * bool(whole)
+        if self.fully_sharded is not None:
+            axes = ", ".join(map(self.mesh.label, axis_numbers(self.fully_sharded, self.mesh)))
+            lines.append(f"  fully sharded over {axes or 'no axis'}")
         title = f"Solution on {self.mesh}"
         if self.estimate:
             title += (

@@ -16,8 +16,6 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from shardlang.core.errors import ShardingError
-
 GAP = 0.005  # the search stops once it is proven to be this near the optimum
 
 
@@ -74,8 +72,8 @@ def smallest(costs: Costs) -> float:
     return min(cap + sum(row[work <= cap].min() for row, work in zip(costs.memory, sets, strict=True)) for cap in caps)
 
 
-def solve(costs: Costs, budget: float | None, time_limit: float, gap: float = GAP) -> Answer:
-    """The fastest choice within `budget`, which is at least `smallest(costs)`."""
+def solve(costs: Costs, budget: float | None, time_limit: float, gap: float = GAP) -> Answer | None:
+    """The fastest choice within `budget`, which is at least `smallest(costs)`; None if none is found in time."""
     scipy = require_scipy()
     starts = np.cumsum([0, *map(len, costs.seconds)])
     count, objective = int(starts[-1]), [*costs.seconds, np.zeros(1)]  # the last is the largest working set
@@ -116,5 +114,5 @@ def solve(costs: Costs, budget: float | None, time_limit: float, gap: float = GA
         options={"time_limit": time_limit, "mip_rel_gap": gap},
     )
     if result.x is None:
-        raise ShardingError(f"the search found no specs in {time_limit:.3g} s: raise time_limit, or pin some specs")
+        return None
     return Answer([int(result.x[own].argmax()) for own in columns], float(result.mip_gap))

@@ -60,6 +60,7 @@ class Step:
             raise TypeError("pass a module, a tuple of example inputs and a Mesh")
         args, kwargs = as_arguments(args), dict(kwargs or {})
         self.module, self.mesh, self.training, self.hardware = module, mesh, training, hardware
+        self._arguments = args, kwargs
         devices = [t.device for t in module.parameters()] + [t.device for t in trees.flatten((args, kwargs))[0]]
         abstract = any(device.type == "meta" for device in devices)
 
@@ -79,6 +80,10 @@ class Step:
         self.outputs = output_places(self.trace)
         self.trained = {self.trace.inputs[i] for i in self.trace.grads} & set(self.owned.values())
 
+    def of_module(self, module: nn.Module) -> Step:
+        """The step of another module, on the same inputs."""
+        return Step(module, *self._arguments, self.mesh, self.training, self.hardware)
+
     def layouts(self, specs: Mapping[str, Any], inputs: Mapping[Any, Any]) -> dict[fx.Node, Layout]:
         """The layouts of the parameters, buffers and inputs that these name."""
         named = [(name, self.owned[name], spec) for name, spec in first_matches(self.module, specs).items()]
@@ -94,13 +99,21 @@ class Step:
         self, layouts: Mapping[fx.Node, Layout], policy: Policy | None, fully_sharded: Axes | None = None
     ) -> tuple[Estimate, Graph]:
         """The cost of exactly the programs that `jit` runs."""
-        likes = self._likes(layouts, fully_sharded)
-        stages = [forward := plan_forward(self.trace, likes, policy)]
-        results = forward.program.outputs[: len(self.trace.outputs)]
-        if self.trace.grads:
-            stages.append(plan_backward(self.trace, forward, usual_tangent(self.trace, forward), policy))
-        graph = self._graph(stages)
-        state = {n: like.layout for n, like in zip(self.trace.inputs, likes, strict=True) if isinstance(like, Form)}
+        return self.estimate(layouts, self.lower(layouts, policy, fully_sharded))
+
+    def lower(
+        self, layouts: Mapping[fx.Node, Layout], policy: Policy | None, fully_sharded: Axes | None = None
+    ) -> list[Lowered]:
+        """The forward program, and in training the backward one."""
+        forward = plan_forward(self.trace, self._likes(layouts, fully_sharded), policy)
+        if not self.trace.grads:
+            return [forward]
+        return [forward, plan_backward(self.trace, forward, usual_tangent(self.trace, forward), policy)]
+
+    def estimate(self, layouts: Mapping[fx.Node, Layout], stages: list[Lowered]) -> tuple[Estimate, Graph]:
+        results, graph = stages[0].program.outputs[: len(self.trace.outputs)], self._graph(stages)
+        sharded = [node for node in self.trace.inputs if isinstance(node.meta["like"], Form)]
+        state = {node: layouts.get(node) or node.meta["like"].layout for node in sharded}
         compute = sum(node.compute_seconds for node in graph.nodes)
         compute += self.hardware.update_seconds(sum(state[node].nbytes for node in self.trained))
         finishing = [plan(v.like.layout, v.like.layout.reduced()) for v in results if isinstance(v.like, Form)]
