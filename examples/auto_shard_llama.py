@@ -15,9 +15,11 @@ SIZES = {  # width, MLP width, layers and heads; the mesh; the rows of a batch
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("size", nargs="?", default="8b", choices=SIZES, type=str.lower)
+parser.add_argument("--mesh", help="another shape for as many ranks, such as 2x4x4x2")
 parser.add_argument("--save", help="a file for the solution, or a .html file for its report")
 options = parser.parse_args()
 sizes, shape, rows = SIZES[options.size]
+mesh = sl.Mesh(tuple(map(int, options.mesh.lower().split("x")))) if options.mesh else sl.Mesh(shape, ("dp", "tp"))
 
 names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **dict(zip(names, sizes, strict=True)))
@@ -27,7 +29,7 @@ with torch.device("meta"):
 
 began = time.perf_counter()
 batch = {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
-solution = sl.auto_shard(model, (), sl.Mesh(shape, ("dp", "tp")), kwargs=batch, memory="80GiB", progress=True)
+solution = sl.auto_shard(model, (), mesh, kwargs=batch, memory="80GiB", progress=True)
 print(f"{solution}\nSolved in {time.perf_counter() - began:.1f} s, tracing included.")
 if options.save:
     solution.save(options.save)

@@ -223,3 +223,27 @@ def test_links_are_measured_alike_on_all_ranks():
     found = [None] * 4
     torch.distributed.all_gather_object(found, sl.measure(sl.Mesh((2, 2))))
     assert len(set(found)) == 1 and found[0][0].links != MESH.links
+
+
+def test_on_four_axes_the_answer_is_right_and_no_recipe_that_fits_is_faster():
+    (plain, batch), mesh = build("llama"), sl.Mesh((2, 2, 2, 2))
+    recipes = [({}, "S0123R"), ({"*": "S0123..."}, "S0123R"), ({"*": "S23..."}, "S0123R")]
+    recipes += [(sl.recipes.specs_for(plain.config, 3, 2), rows) for rows in ("S012R", "S012S3")]
+    options = {"kwargs": {name: x.repeat(2, 1) for name, x in batch.items()}, "hardware": SLOW}
+    rivals = [sl.price(plain, (), mesh, specs, inputs=dict.fromkeys(batch, rows), **options) for specs, rows in recipes]
+    budget = sorted(rival.peak for rival in rivals)[2]
+    solution = sl.auto_shard(plain, (), mesh, memory=budget, **options)
+    assert solution.peak <= budget and solution.seconds <= min(r.seconds for r in rivals if r.peak <= budget)
+    same(solution.apply(copy.deepcopy(plain))(**options["kwargs"]).loss, plain(**options["kwargs"]).loss)
+
+
+@pytest.mark.parametrize("storage", ["dp", ()])
+def test_storage_axes_are_priced_saved_and_applied(storage, tmp_path):
+    plain, x = nn.Linear(8, 64, bias=False), torch.randn(16, 8)
+    solution = sl.price(plain, x, MESH, {"weight": "S0R"}, inputs={0: "S0R"}, fully_sharded=storage)
+    solution.save(tmp_path / "specs")
+    with sl.record() as graph:
+        out = sl.Solution.load(tmp_path / "specs").apply(copy.deepcopy(plain))(x)
+        out.backward(torch.ones_like(out))
+    same(out, plain(x))
+    assert str(out.spec) == ("S0R" if storage else "RS0") and graph.received == solution.received

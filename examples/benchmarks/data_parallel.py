@@ -65,7 +65,7 @@ def main():
     for peer, specs in [("DDP", {}), ("FSDP2", FULLY_SHARDED)]:
         report(launch(times, 2, [peer, "eager", "jit"], specs), peer)
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the resident set
-    for rows in (ROWS, 2 * ROWS):
+    for rows in (ROWS // 16, ROWS, 4 * ROWS):
         print(f"  memory, fully sharded, with {rows:,} rows a rank")
         found = {name: launch(memory, 2, name, rows) for name in ("FSDP2", "eager", "jit")}
         for name, (peak, kept, received) in found.items() if all(found.values()) else ():

@@ -5,7 +5,8 @@ import importlib
 import os
 import platform
 
-NAMES = ["dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel", "scaling", "auto", "checkpoints", "endurance"]
+NAMES = ["dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel"]
+NAMES += ["planning", "scaling", "auto", "checkpoints", "endurance"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

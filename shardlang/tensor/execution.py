@@ -19,7 +19,7 @@ from shardlang.rules.determinism import always_varies
 from shardlang.rules.lookup import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.tensor import watch
-from shardlang.tensor.actions import compute, run_local
+from shardlang.tensor.actions import compute, move, run_local
 from shardlang.tensor.borrowing import borrow
 from shardlang.tensor.gathers import gather_activation, gather_weight
 from shardlang.tensor.held import Form, Held, dense_form, form_of, in_order
@@ -61,6 +61,8 @@ class _Placing:
             if readers and set(plan.dst.split_axes) < set(plan.src.split_axes):
                 return lambda operands: gather_activation(operands[i], plan.dst, operands[readers[-1]])
         target = form.with_layout(plan.dst)
+        if self.strategy.placement is None and 0 not in form.stride:  # an unknown kernel may need one device's strides
+            return lambda operands: move(operands[i], plan, target)
         return lambda operands: borrow(operands[i], plan, target)
 
     def place(self, operands: list[Any]) -> list[Held]:

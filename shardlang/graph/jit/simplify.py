@@ -20,14 +20,14 @@ _SHAPE_ONLY = ("_like", "new_")
 
 def simplify(trace: Trace) -> None:
     """Drop the views that change nothing. Make equal views and casts one, so that their moves can be shared, and
-    equal plain tensors, such as the mask that each layer makes."""
+    equal tensors that no activation goes into, such as the mask that each layer makes."""
     if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in trace.graph.nodes):
         return
     seen: dict[Any, fx.Node] = {}
     replaced: dict[fx.Node, fx.Node] = {}
     changing = {base(node) for node in (*trace.outputs, *trace.grads.values())} | written(trace.graph.nodes)
     for node in [node for node in trace.graph.nodes if node.op == "call_function" and "like" in node.meta]:
-        repeatable = node.target is aten._to_copy.default or _is_plain_and_pure(node)
+        repeatable = node.target is aten._to_copy.default or _is_pure_and_not_an_activation(node)
         if is_view(node.target) or (repeatable and changing.isdisjoint(map(base, [node, *node.all_input_nodes]))):
             key = (node.target, *operands_of(node), other_arguments(node), node.meta["backward"])
             same = _original(node) or seen.setdefault(key, node)
@@ -45,13 +45,12 @@ def simplify(trace: Trace) -> None:
             trace.graph.erase_node(node)
 
 
-def _is_plain_and_pure(node: fx.Node) -> bool:
+def _is_pure_and_not_an_activation(node: fx.Node) -> bool:
     op: Any = node.target
-    if (
-        isinstance(node.meta["like"], Form)
-        or not isinstance(op, _torch.OpOverload)
-        or op is aten.lift_fresh_copy.default
-    ):
+    if not isinstance(op, _torch.OpOverload) or op is aten.lift_fresh_copy.default:
+        return False
+    sources = [source.meta.get("like") for source in node.all_input_nodes]
+    if any(isinstance(like, Form) and (like.dtype.is_floating_point or like.dtype.is_complex) for like in sources):
         return False
     return op.namespace == "aten" and not written_names(op) and torch.Tag.nondeterministic_seeded not in op.tags
 
