@@ -86,17 +86,20 @@ def _fake_mode() -> FakeTensorMode:
 
 
 @contextlib.contextmanager
+def bare_kernels() -> Iterator[None]:
+    """Ops inside pass by no dispatch mode, autocast or function transform."""
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    with modes, torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+        yield
+
+
+@contextlib.contextmanager
 def faking() -> Iterator[None]:
     """Tensors made inside have shapes, strides, dtypes and devices, and no data."""
     log = logging.getLogger(fake_tensor.__name__)
     was_off, log.disabled = log.disabled, True  # it logs each error that it also raises
     try:
-        with (
-            _disable_current_modes(),
-            torch._C._DisableAutocast(),
-            torch._C._DisableFuncTorch(),
-            _fake_mode(),
-        ):
+        with bare_kernels(), _fake_mode():
             yield
     finally:
         log.disabled = was_off

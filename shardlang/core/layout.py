@@ -98,7 +98,7 @@ class Layout:
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """The shape of the shard at mesh position `rank`."""
-        return tuple(held.length for held in self.holdings(rank))
+        return tuple([_length(cut, self.mesh, rank) for cut in self.cuts])
 
     def holdings(self, rank: int) -> tuple[Holding, ...]:
         """The indices that mesh position `rank` holds, by dimension."""
@@ -149,6 +149,11 @@ def _of(cuts: tuple[Cut, ...], mesh: Mesh, dtype: torch.dtype, pending: tuple[in
     cuts = tuple(cutting.normal(cut, mesh.shape) for cut in cuts)
     layout.__attrs_init__(cuts, pending, kind, mesh, dtype)
     return layout
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _length(cut: Cut, mesh: Mesh, rank: int) -> int:
+    return cutting.holding(cut, mesh.shape, mesh.coords(rank)).length
 
 
 def _entry(cut: Cut) -> Entry:

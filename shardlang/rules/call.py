@@ -13,6 +13,13 @@ from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.rules.traits import NO_TRAITS, Phase, Traits
 
+# Besides views and pointwise ops, those whose results have the same shapes, strides and dtypes on every device.
+_ALIKE_ON_EVERY_DEVICE = """
+    mm addmm bmm _unsafe_view _to_copy sum mean amax cat stack slice_backward select_backward constant_pad_nd
+    new_empty_strided embedding embedding_dense_backward nll_loss_forward nll_loss_backward
+    _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+"""
+
 
 @attrs.frozen(eq=False)
 class Operand:
@@ -158,12 +165,30 @@ class _ByText:
 
 @functools.lru_cache(maxsize=4096)
 def _fake_run(fn: Callable[..., Any], arguments: _ByText, default: torch.dtype) -> Any:
-    def fake(like: Result) -> torch.Tensor:
-        return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
-
+    devices = {like.device for like in leaves_of(arguments.value, Result)}
+    if len(devices) == 1 and _is_alike_on_every_device(fn) and not leaves_of(arguments.value, torch.device):
+        return _meta_run(fn, arguments.value, devices.pop())
     with _torch.faking():
-        args, kwargs = substitute(arguments.value, Result, fake)
+        args, kwargs = substitute(arguments.value, Result, lambda like: _empty(like, like.device))
         return substitute(_torch.corrected(fn, args, fn(*args, **kwargs)), torch.Tensor, Result.of)
+
+
+def _meta_run(fn: Callable[..., Any], arguments: Any, device: torch.device) -> Any:
+    """Meta tensors are many times cheaper than fake ones, but their kernels cannot know the device."""
+    with _torch.bare_kernels():
+        args, kwargs = substitute(arguments, Result, lambda like: _empty(like, "meta"))
+        return substitute(fn(*args, **kwargs), torch.Tensor, lambda result: Result.of(result)._replace(device=device))
+
+
+@functools.cache
+def _is_alike_on_every_device(fn: Any) -> bool:
+    if getattr(fn, "namespace", None) != "aten":
+        return False
+    return fn.is_view or torch.Tag.pointwise in fn.tags or fn.overloadpacket.__name__ in _ALIKE_ON_EVERY_DEVICE.split()
+
+
+def _empty(like: Result, device: torch.device | str) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=device)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -74,6 +74,8 @@ class Site:
     def idle(self) -> bool:
         """Whether this rank holds nothing of some split index, and so has nothing to compute."""
         binding = self.placement.binding
+        if all(0 not in layout.local_shape(self.position) for layout in self.placement.inputs):
+            return False
         matters = binding.read if binding.rule.reduction else ()
         return any(not self.length(index) for index in self.placement.split if index in matters)
 

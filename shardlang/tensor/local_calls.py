@@ -28,7 +28,7 @@ def local_call(call: Call, strategy: Strategy, blind: bool, random: bool, positi
         kinds,
         lambda v: Slot(next(shards if isinstance(v, Operand) else scalars)),
     )
-    fn, placement, shard_number = call.op, strategy.placement, 0
+    fn, placement = call.op, strategy.placement
     site = placement and Site(call, placement, position)
     if isinstance(fn, Primitive):
         fn, args = fn.local, [site, *args]
@@ -44,11 +44,11 @@ def local_call(call: Call, strategy: Strategy, blind: bool, random: bool, positi
                 kwargs[name] = value
         if rule.kernel and (placement.split or rule.always_kernel):
             fn, args = KERNELS[rule.kernel], [site, *args]
-        mesh = placement.inputs[0].mesh
-        shard_number = mesh.position([c * (a in placement.axes) for a, c in enumerate(mesh.coords(position))])
     if must_be_deterministic(call, strategy):
         fn, args = deterministically, [is_users(call), fn, *args]
     if random:
+        mesh, axes = call.operands[0].layout.mesh, placement.axes if placement else ()
+        shard_number = mesh.position([c * (a in axes) for a, c in enumerate(mesh.coords(position))])
         args, kwargs = substitute((args, kwargs), torch.Generator, lambda _: None)
         fn, args = seeded, [Slot(next(scalars)), shard_number, call.operands[0].device, fn, *args]
     return LocalCall(fn, args, kwargs)

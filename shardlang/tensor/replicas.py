@@ -26,7 +26,7 @@ from shardlang.tensor.task import LocalCall, Slot, Task
 def must_be_deterministic(call: Call, strategy: Strategy) -> bool:
     """Whether several ranks do the same work, and could disagree."""
     mesh, placement = call.operands[0].layout.mesh, strategy.placement
-    return (mesh.count(tuple(placement.axes)) if placement else 1) < mesh.size and can_be_deterministic(call)
+    return can_be_deterministic(call) and mesh.count(placement.axes if placement else ()) < mesh.size
 
 
 def deterministically(warn_only: bool, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
