@@ -3,21 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardlang import recipes
+from shardlang import _moved, ops, recipes  # noqa: F401  (`ops` fills the op table)
+from shardlang.auto.measuring import measure
+from shardlang.auto.search import auto_shard, price
+from shardlang.auto.solution import Solution
 from shardlang.core import constants
 from shardlang.core.constants import *  # noqa: F403
 from shardlang.core.errors import FallbackWarning, RankError, ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec
-from shardlang.graph.auto.search import auto_shard, price
-from shardlang.graph.auto.solution import Solution
-from shardlang.graph.jit.jitted import jit
-from shardlang.graph.measuring import measure
 from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.queries import propagate, strategies
 from shardlang.graph.recording import record
 from shardlang.graph.strictness import strict
+from shardlang.jit.jitted import jit
+from shardlang.nn.modules import shard_module
+from shardlang.nn.state import register_state_dict_hooks
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan
 from shardlang.rules.broadcast import recover_broadcast
@@ -25,16 +27,13 @@ from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch
-from shardlang.tensor.boxes import Shard, from_shards
-from shardlang.tensor.custom import ShardedOp, register_rule, sharded_op
+from shardlang.spmd.sharded_op import ShardedOp, register_rule, sharded_op
 from shardlang.tensor.factories import abstract, empty, full, ones, rand, randn, zeros
-from shardlang.tensor.grads import defer_gradients
-from shardlang.tensor.modules import shard_module
+from shardlang.tensor.from_shards import Shard, from_local, from_shards
+from shardlang.tensor.gradients import defer_gradients
 from shardlang.tensor.padding import as_padded, is_padded, pad, unpad
-from shardlang.tensor.pieces import from_local
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
-from shardlang.tensor.state import register_state_dict_hooks
 
 __all__ = [
     "FallbackWarning",
@@ -96,20 +95,22 @@ __all__ = [
 ]
 __all__ += constants.__all__
 
+_moved.install()
+
 # These import large parts of PyTorch or an extra, so they are loaded on first use.
 _LAZY = {
-    "save": "interop.saving",
-    "load": "interop.loading",
+    "save": "checkpoint.saving",
+    "load": "checkpoint.loading",
     "show": "display",
     **dict.fromkeys(["to_dtensor", "from_dtensor", "to_device_mesh", "from_device_mesh"], "interop.dtensor"),
 }
 if TYPE_CHECKING:
     from shardlang import display as display
     from shardlang import testing as testing
+    from shardlang.checkpoint.loading import load
+    from shardlang.checkpoint.saving import save
     from shardlang.display import show
     from shardlang.interop.dtensor import from_device_mesh, from_dtensor, to_device_mesh, to_dtensor
-    from shardlang.interop.loading import load
-    from shardlang.interop.saving import save
 else:
 
     def __getattr__(name: str) -> object:

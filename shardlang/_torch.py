@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -52,6 +53,7 @@ _BINDINGS: dict[Any, Any] = {
     torch.ops.aten.bmm.default: torch.bmm,
     torch.ops.aten.addmm.default: torch.addmm,
 }
+_OWN_HOOK = "shardlang"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -106,6 +108,36 @@ def faking() -> Iterator[None]:
         _fake_mode().fake_tensor_converter.constant_storage_mapping.clear()
         if len(FakeTensorMode.cache) > 1 << 14:
             FakeTensorMode.cache_clear()
+
+
+# Besides views and pointwise ops, those whose results have the same shapes, strides and dtypes on every device.
+_ALIKE_ON_EVERY_DEVICE = """
+    mm addmm bmm _unsafe_view _to_copy sum mean amax cat stack slice_backward select_backward constant_pad_nd
+    new_empty_strided embedding embedding_dense_backward nll_loss_forward nll_loss_backward
+    _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+"""
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+
+
+def aten_name(op: Any) -> str:
+    """An aten op's name without its overload; empty for any other op."""
+    return op.overloadpacket.__name__ if getattr(op, "namespace", None) == "aten" else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def is_alike_on_every_device(op: Any) -> bool:
+    name = aten_name(op)
+    return bool(name) and (op.is_view or torch.Tag.pointwise in op.tags or name in _ALIKE_ON_EVERY_DEVICE.split())
+
+
+def undeclared_writes(op: Any) -> list[str]:
+    """The arguments that `op` writes to, though its schema does not say so."""
+    return ["running_mean", "running_var"] if aten_name(op) in _BATCH_NORMS and op._overloadname != "out" else []
+
+
+def is_undeclared_view(op: Any) -> bool:
+    views = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+    return aten_name(op) in views and not op._schema.is_mutable
 
 
 def corrected(op: Any, args: tuple, returned: Any) -> Any:
@@ -206,7 +238,20 @@ def fills_every_grad() -> bool:
 
 
 def count_hooks(tensor: torch.Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+    """The hooks on a tensor's gradient, other than that of `set_accumulate_hook`."""
+    after = tensor._post_accumulate_grad_hooks or ()
+    return len(tensor._backward_hooks or ()) + len(after) - (_OWN_HOOK in after)
+
+
+def set_accumulate_hook(leaf: Any, hook: Callable[[Any], None]) -> None:
+    """Make `hook` run first after the leaf's gradient is accumulated.
+
+    The public call would not do after `swap_tensors`, which leaves the hooks of a leaf cut off from autograd.
+    """
+    hooks = leaf._post_accumulate_grad_hooks or collections.OrderedDict()
+    hooks[_OWN_HOOK] = hook
+    hooks.move_to_end(_OWN_HOOK, last=False)
+    leaf._post_accumulate_grad_hooks = hooks
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -14,6 +14,10 @@ from typing import Any, NoReturn
 import attrs
 import torch
 
+from shardlang.auto.files import read_axes
+from shardlang.auto.search import auto_shard, price
+from shardlang.auto.solution import Solution
+from shardlang.auto.standard import family_specs
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -21,13 +25,9 @@ from shardlang.core.reading import read_bytes, read_mesh, read_shape
 from shardlang.core.spec import Spec, resolve
 from shardlang.core.units import aligned
 from shardlang.display import pictures, reports, summary, tables
-from shardlang.graph.auto.files import read_axes
-from shardlang.graph.auto.search import auto_shard, price
-from shardlang.graph.auto.solution import Solution
-from shardlang.graph.auto.standard import family_specs
 from shardlang.interop.hub_models import meta_batch, meta_model
+from shardlang.nn.modules import axis_numbers
 from shardlang.plans.planner import plan_reshard
-from shardlang.tensor.roles import axis_numbers
 
 MAX_ROWS = 12  # of each table in the terminal
 MAX_JSON_RANKS = 4096  # whose indices or senders are listed

@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import shardlang as sl
-from shardlang.graph.auto import solver
-from shardlang.graph.auto.problem import Problem
-from shardlang.graph.auto.space import Space
-from shardlang.graph.auto.step import Step
+from shardlang.auto import solver
+from shardlang.auto.problem import Problem
+from shardlang.auto.space import Space
+from shardlang.auto.step import TracedStep
 
 MESH = sl.Mesh((2, 2), names=("dp", "tp"))
 SLOW = sl.Hardware(flops=1e10, bandwidth=1e9)  # so that tiny models are worth splitting
@@ -36,7 +36,7 @@ def mlp(width, hidden):
 @pytest.mark.parametrize(("model", "training"), [(nn.Linear(6, 64, bias=False), True), (mlp(8, 64)[:2], False)])
 def test_the_optimum_is_that_of_brute_force(model, training, share):
     x = torch.randn(16, next(model.parameters()).shape[1])
-    costs = Problem(Space(Step(model, (x,), {}, sl.Mesh(2), training, SLOW), {})).costs
+    costs = Problem(Space(TracedStep(model, (x,), {}, sl.Mesh(2), training, SLOW), {})).costs
     every = list(itertools.product(*(range(len(row)) for row in costs.seconds)))
     times, memories = (np.array(list(map(measure, every))) for measure in (costs.time_of, costs.memory_of))
     budget = None if share is None else memories.min() + share * np.ptp(memories)

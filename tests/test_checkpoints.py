@@ -27,7 +27,7 @@ from torch import nn
 
 import shardlang as sl
 from shardlang import testing
-from shardlang.interop import folder_writer, pieces, progress
+from shardlang.checkpoint import folder_writer, pieces, progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 MESH, OTHER = sl.Mesh((2, 2)), sl.Mesh(3)

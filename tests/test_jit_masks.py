@@ -17,11 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
-from shardlang.graph.jit import parts
-from shardlang.graph.jit.constants import Constants
-from shardlang.graph.jit.lookahead import plan_backward, plan_forward, usual_tangent
-from shardlang.graph.jit.simplify import simplify
-from shardlang.graph.jit.tracing import trace
+from shardlang.jit import parts
+from shardlang.jit.constants import Constants
+from shardlang.jit.lookahead import plan_backward, plan_forward, usual_tangent
+from shardlang.jit.simplify import simplify
+from shardlang.jit.tracing import trace
 
 MESH = sl.Mesh((2, 2), names=("dp", "tp"))
 S, LONG = 7, 1 << 17

@@ -16,15 +16,15 @@ from simulated_job import Job
 
 import shardlang as sl
 from shardlang import testing
-from shardlang.interop import folder_format, folder_index, folder_writer
-from shardlang.interop.folder_reader import Folder
-from shardlang.interop.pieces import Box, Stored
-from shardlang.interop.team import Team
+from shardlang.checkpoint import folder_format, folder_index, folder_writer
+from shardlang.checkpoint.folder_reader import Folder
+from shardlang.checkpoint.pieces import Box, Stored
+from shardlang.checkpoint.team import Team
 from shardlang.plans.planner import plan
 from shardlang.runtime import posts, store
-from shardlang.runtime.interpreter import Flight, Move
+from shardlang.runtime.interpreter import InFlightMoves, Move
 from shardlang.runtime.transport import Simulated, Swap
-from shardlang.tensor import checks, pieces
+from shardlang.tensor import checks, from_shards
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 MANY, FEW = 1024, 128
@@ -45,7 +45,7 @@ def parameters(mesh, count=20):
 
 
 def from_local(transport, mesh, shard, spec="S0R", shape=None):
-    return pieces._layout([shard], sl.Spec.parse(spec), mesh, shape, transport).shape
+    return from_shards._layout([shard], sl.Spec.parse(spec), mesh, shape, transport).shape
 
 
 def rows_of(rank, size):
@@ -145,7 +145,7 @@ def test_from_local_finds_the_shape_of_any_layout(layout):
 
     def work(t):
         shard = torch.empty(layout.local_shape(mesh.positions[t.rank]))
-        return pieces._layout([shard], layout.spec, mesh, None, t).shape
+        return from_shards._layout([shard], layout.spec, mesh, None, t).shape
 
     assert set(Job(mesh.size).run(work)) == {layout.shape}
 
@@ -379,4 +379,4 @@ def test_any_move_gives_the_same_shards_by_collectives(src, data):
     spec = data.draw(testing.specs(src.ndim, src.mesh, factored=True, shape=src.shape))
     expected = sl.shard(x, spec, src.mesh)
     move = Move(plan(src, expected.sharding), list(sl.shard(x, src.spec, src.mesh).shards), x.device)
-    exact(Flight(WithCollectives(collectives=True), [move]).wait()[0], list(expected.shards))
+    exact(InFlightMoves(WithCollectives(collectives=True), [move]).wait()[0], list(expected.shards))

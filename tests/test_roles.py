@@ -143,7 +143,7 @@ def test_the_next_weight_is_under_way_before_its_layer_is_called():
 
     mesh, events = sl.Mesh(2), []
     model = sl.shard_module(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3))), {"*": "S0R"}, mesh)
-    x, start = sl.randn((4, 512), "S0R", mesh), interpreter.Flight.__init__
+    x, start = sl.randn((4, 512), "S0R", mesh), interpreter.InFlightMoves.__init__
     for module in model:
         module.register_forward_pre_hook(lambda *_: events.append("layer"))
 
@@ -155,6 +155,6 @@ def test_the_next_weight_is_under_way_before_its_layer_is_called():
     model(x).sum().backward()
     events.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter.Flight, "__init__", noted)
+        patch.setattr(interpreter.InFlightMoves, "__init__", noted)
         model(x)
     assert events == ["layer", "gather", "gather", "layer", "gather", "layer"]

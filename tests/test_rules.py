@@ -182,7 +182,7 @@ def test_a_changing_number_causes_no_planning_and_changing_shapes_fill_no_cache(
         optimizer.step()
     assert not decided
     monkeypatch.setattr(dispatch, "MAX_DECISIONS", 64)
-    dispatch.forget()
+    dispatch.DECISIONS.clear()
     for size in range(200):
         sl.ones((size,), "S0", MESH).exp()
-    assert len(dispatch._decisions) <= 64 < len(decided)
+    assert len(dispatch.DECISIONS) <= 64 < len(decided)

@@ -25,6 +25,18 @@ class RankError(ShardingError, RuntimeError):
     __module__ = "shardlang"
 
 
+class NeedsDataError(ShardingError):
+    """Something that reads values was asked of a tensor that has none here."""
+
+    def __init__(self, message: str, what: str = "") -> None:
+        super().__init__(message)
+        self.what = what
+
+
+def needs_data(what: str, advice: str) -> NeedsDataError:
+    return NeedsDataError(f"{what} needs data{advice}", what)
+
+
 class FallbackWarning(UserWarning):
     """An op had no sharding rule, so its inputs were gathered and it ran whole."""
 

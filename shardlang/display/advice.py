@@ -7,12 +7,12 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from shardlang.auto.naming import starred
+from shardlang.auto.segments import Segment, splits
 from shardlang.core.cuts import whole
 from shardlang.core.layout import Layout
-from shardlang.graph.auto.naming import starred
-from shardlang.graph.auto.slots import Slot, splits
 from shardlang.graph.nodes import Graph, Node
-from shardlang.graph.trial import Outcome, on_blanks
+from shardlang.graph.trial import Outcome, abstract_arguments
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan, busiest_bytes, received_by_rank
 from shardlang.rules.call import leaves_of
@@ -20,9 +20,9 @@ from shardlang.rules.traits import NO_TRAITS, Phase, Traits
 from shardlang.tensor import dispatch
 from shardlang.tensor.actions import to_layout
 from shardlang.tensor.factories import abstract
-from shardlang.tensor.held import Held
-from shardlang.tensor.mirrors import current
+from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.write_through import current
 
 MAX_OPS = 15_000  # that are run again for one report
 MAX_STEPS_BACK = 24  # from an op to the parameters and inputs that may be its cause
@@ -121,26 +121,28 @@ class Adviser:
         env: dict[Hashable, ShardedTensor] = {}
         plans = self._replay(self.nodes, changes, env)
         for value, root in self.gradients.items():
-            have, home = current(env[value]._held).form.layout, changes.get(root, self.roots[root][1])
+            have, home = current(env[value]._local).meta.layout, changes.get(root, self.roots[root][1])
             plans.append(plan(have, home.reduced().with_dtype(have.dtype)))
         return max(received_by_rank(plans).values(), default=0)
 
     def _replay(self, nodes: Sequence[Node], changes: Mapping[Hashable, Layout], env: dict | None = None) -> list[Plan]:
         env, outcome = {} if env is None else env, Outcome(Phase.FORWARD)
-        with outcome.watching():
+        with outcome.observing():
             for node in nodes:
                 outcome.phase = node.call.phase if node.call else Phase.FORWARD
                 for value, layout, traits in zip(node.reads, node.inputs, _traits(node), strict=False):
                     if value not in env:
-                        form = abstract(changes.get(value, layout))._held.form
-                        env[value] = wrap(Held(form.with_traits(traits), []))
-                helds = [current(env[value]._held) for value in node.reads]
+                        meta = abstract(changes.get(value, layout))._local.meta
+                        env[value] = wrap(LocalShards(meta.with_traits(traits), []))
+                operands = [current(env[value]._local) for value in node.reads]
                 if node.call is None or not node.makes:  # it is taken to need the layouts that it had
-                    for held, route in zip(helds, node.strategy.plans, strict=False):
-                        to_layout(held, route.dst) if held.form.shape == route.dst.shape else None
+                    for local, route in zip(operands, node.strategy.plans, strict=False):
+                        to_layout(local, route.dst) if local.meta.shape == route.dst.shape else None
                     results = list(map(abstract, node.strategy.results))
                 else:
-                    returned = dispatch.execute(node.call.op, *on_blanks(node.call, _in_place_of(node, helds)))
+                    returned = dispatch.execute(
+                        node.call.op, *abstract_arguments(node.call, _in_place_of(node, operands))
+                    )
                     results = leaves_of(returned, ShardedTensor)
                 env.update(zip(node.makes, results, strict=False))
         return outcome.plans
@@ -153,17 +155,17 @@ def _traits(node: Node) -> list[Traits]:
     return [operand.traits for i, operand in enumerate(node.call.operands) if i not in node.plain]
 
 
-def _in_place_of(node: Node, helds: list) -> list:
+def _in_place_of(node: Node, operands: list) -> list:
     """For each operand of the call, its held shards; or, where it was plain or has other strides, its layout."""
     assert node.call is not None
-    sharded = iter(helds)
+    sharded = iter(operands)
     rows = [
         (operand, operand.layout if i in node.plain else next(sharded)) for i, operand in enumerate(node.call.operands)
     ]
-    return [x if isinstance(x, Layout) or x.form.stride == operand.stride else x.form.layout for operand, x in rows]
+    return [x if isinstance(x, Layout) or x.meta.stride == operand.stride else x.meta.layout for operand, x in rows]
 
 
 def _layouts_like(layout: Layout) -> list[Layout]:
-    ways = splits([(dim, Slot(1, size, 1)) for dim, size in enumerate(layout.shape)], layout.mesh.shape)
+    ways = splits([(dim, Segment(1, size, 1)) for dim, size in enumerate(layout.shape)], layout.mesh.shape)
     found = (layout.reduced().with_cuts(way.get(d, whole(n)) for d, n in enumerate(layout.shape)) for way in ways)
     return [new for new in found if new != layout][:32]

@@ -7,10 +7,10 @@ from typing import Any
 
 import attrs
 
+from shardlang.auto.naming import starred
+from shardlang.auto.solution import Solution
 from shardlang.core.errors import ShardingError
 from shardlang.display.advice import Adviser, Change
-from shardlang.graph.auto.naming import starred
-from shardlang.graph.auto.solution import Solution
 from shardlang.graph.nodes import Graph, Node
 from shardlang.plans.steps import busiest_bytes
 

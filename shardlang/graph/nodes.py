@@ -8,7 +8,6 @@ from collections.abc import Hashable
 
 import attrs
 
-import shardlang
 from shardlang.core.layout import Layout
 from shardlang.core.units import aligned, format_bytes
 from shardlang.plans.steps import Plan, received_by_rank
@@ -78,7 +77,9 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a report (`.html`), the op graph (`.dot`) or the data (`.json`)."""
-        shardlang.display.save(self, path)
+        from shardlang.display import save
+
+        save(self, path)
 
     def __repr__(self) -> str:
         counts: Counter[tuple[str, ...]] = Counter()

@@ -18,9 +18,9 @@ from shardlang.graph.recording import Recorder
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, leaves_of, substitute
-from shardlang.rules.lookup import functional_twin
+from shardlang.rules.schemas import functional_twin
 from shardlang.rules.strategy import Strategy, ranked
-from shardlang.tensor import watch
+from shardlang.tensor import observers
 from shardlang.tensor.decide import describe
 from shardlang.tensor.factories import abstract
 from shardlang.tensor.sharded import ShardedTensor
@@ -60,11 +60,11 @@ class _Run(Recorder):
         self.calls: list[tuple[Call, list[Any], list[Any]]] = []
         self.plans: list[Plan] = []
 
-    def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
         outermost, result = self._open is None, super().call(op, args, kwargs, proceed)
         tensors = leaves_of((args, kwargs), torch.Tensor)
         if outermost and any(isinstance(t, ShardedTensor) for t in tensors):
-            call = describe(op, args, kwargs, [getattr(t, "_held", t) for t in tensors])
+            call = describe(op, args, kwargs, [getattr(t, "_local", t) for t in tensors])
             self.calls.append((call, tensors, leaves_of(result, ShardedTensor)))
         return result
 
@@ -118,7 +118,7 @@ class _Query:
         run = _Run([abstract(layout) for layout in layouts])
         tensors = iter(run.inputs)
         args, kwargs = substitute((self.args, self.kwargs), Layout, lambda _: next(tensors))
-        with watch.watching(run, alone=True), torch.random.fork_rng([]), warnings.catch_warnings():
+        with observers.observing(run, alone=True), torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
             try:
                 result = self.op(*args, **kwargs)

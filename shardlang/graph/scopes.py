@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from shardlang import _torch
 from shardlang.core.errors import user_line
-from shardlang.tensor.held import Held
+from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -27,7 +27,7 @@ class Scopes:
     """Follows the modules that are called, while `following`."""
 
     def __init__(self) -> None:
-        self.names: weakref.WeakKeyDictionary[Held, str] = weakref.WeakKeyDictionary()  # of parameters
+        self.names: weakref.WeakKeyDictionary[LocalShards, str] = weakref.WeakKeyDictionary()  # of parameters
         self.forced: Scope | None = None  # set while a traced op is replayed
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._stack: list[str] = []
@@ -70,7 +70,7 @@ class Scopes:
                 self._paths.setdefault(inner, path)
             for name, parameter in module.named_parameters(prefix):
                 if isinstance(parameter, ShardedTensor):
-                    self.names.setdefault(parameter._held, name)
+                    self.names.setdefault(parameter._local, name)
         # A module that several layers share counts toward the one that calls it.
         path, caller = self._paths[module], self._stack[-1] if self._stack else ""
         self._stack.append(path if not caller or path.startswith(f"{caller}.") else caller)

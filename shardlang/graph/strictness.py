@@ -8,21 +8,21 @@ from typing import Any
 
 from shardlang.core.errors import ShardingError, user_line
 from shardlang.plans.steps import Plan
-from shardlang.tensor import watch
+from shardlang.tensor import observers
 
 
 @contextlib.contextmanager
 def strict() -> Iterator[None]:
     """In this block, an implicit move of data raises before it starts. Finishing a reduction is allowed."""
-    with watch.watching(_Strict()):
+    with observers.observing(_Strict()):
         yield
 
 
-class _Strict(watch.Observer):
+class _Strict(observers.Observer):
     def __init__(self) -> None:
         self.ops: list[Any] = []
 
-    def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
         self.ops.append(op)
         try:
             return proceed(op, args, kwargs)

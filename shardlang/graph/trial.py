@@ -18,15 +18,15 @@ from shardlang.rules.call import Call, Operand, leaves_of, substitute
 from shardlang.rules.costs import Work
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.traits import Phase
-from shardlang.runtime.transport import DRY
-from shardlang.tensor import dispatch, watch
-from shardlang.tensor.held import Held, form_of
+from shardlang.runtime.transport import NO_DATA
+from shardlang.tensor import dispatch, observers
+from shardlang.tensor.actions import Task
+from shardlang.tensor.local_shards import LocalShards, meta_of
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.task import Task
 
 
 @attrs.define(eq=False)
-class Outcome(watch.Observer):
+class Outcome(observers.Observer):
     phase: Phase
     results: tuple[Layout, ...] = ()
     plans: list[Plan] = attrs.Factory(list)  # those that communicate
@@ -34,10 +34,10 @@ class Outcome(watch.Observer):
     strategy: Strategy | None = None  # the first that was chosen
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def observing(self) -> Iterator[None]:
         """A block that nobody else sees, that warns of no fallback, and that leaves the random stream as it was."""
         with (
-            watch.watching(self, alone=True),
+            observers.observing(self, alone=True),
             _torch.without_modes(),
             torch.no_grad(),
             torch.random.fork_rng([]),
@@ -51,27 +51,31 @@ class Outcome(watch.Observer):
     def moving(self, plan: Plan, explicit: bool) -> None:
         self.plans += [plan] * plan.communicates
 
-    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
-        self.work.append(task.work([held.form.layout for held in (*operands, *results)]))
+    def computed(
+        self, task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any], results: Sequence[LocalShards]
+    ) -> None:
+        self.work.append(task.work([local.meta.layout for local in (*operands, *results)]))
 
 
-def on_blanks(call: Call, operands: Sequence[Layout | Held]) -> tuple[tuple, dict]:
+def abstract_arguments(call: Call, operands: Sequence[Layout | LocalShards]) -> tuple[tuple, dict]:
     """The call's arguments, with a tensor without data for each operand."""
     given = iter(operands)
 
-    def blank(operand: Operand) -> ShardedTensor:
+    def abstract_tensor(operand: Operand) -> ShardedTensor:
         x = next(given)
-        return wrap(x if isinstance(x, Held) else Held(form_of(x, operand.stride, operand.device, DRY), []))
+        return wrap(
+            x if isinstance(x, LocalShards) else LocalShards(meta_of(x, operand.stride, operand.device, NO_DATA), [])
+        )
 
-    return substitute((call.args, call.kwargs), Operand, blank)
+    return substitute((call.args, call.kwargs), Operand, abstract_tensor)
 
 
 def trial(
     call: Call, layouts: Sequence[Layout], wants: tuple[Layout | None, ...] = (), phase: Phase = Phase.FORWARD
 ) -> Outcome:
     outcome = Outcome(phase)
-    args, kwargs = on_blanks(call, layouts)
-    with outcome.watching():
+    args, kwargs = abstract_arguments(call, layouts)
+    with outcome.observing():
         result = dispatch.execute(call.op, args, kwargs, wants)
     outcome.results = tuple(leaf.sharding for leaf in leaves_of(result, ShardedTensor))
     return outcome

@@ -1,1 +1,1 @@
-"""Interop: checkpoints, safetensors and DTensor."""
+"""Other libraries' objects: DTensors, and Hugging Face configurations."""

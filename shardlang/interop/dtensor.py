@@ -18,10 +18,10 @@ from shardlang.core.notation import REDUCTIONS
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import device, transport_for
 from shardlang.tensor import checks
-from shardlang.tensor.held import Held, dense_form, in_order
-from shardlang.tensor.mirrors import refreshed
+from shardlang.tensor.local_shards import LocalShards, dense_meta, in_order
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.write_through import refreshed
 
 
 def to_device_mesh(mesh: Mesh) -> DeviceMesh:
@@ -102,11 +102,11 @@ def _cut_of(size: int, splits: list[tuple[int, Any]], mesh: Mesh) -> Cut | None:
 class _ToDTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: ShardedTensor) -> DTensor:
-        layout, held = x.sharding, refreshed(x._held)
+        layout, shards = x.sharding, refreshed(x._local).shards
         dims = {axis: dim for dim, cut in enumerate(layout.cuts) for axis in axes_of(cut)}
         others = [Partial(layout.reduction) if axis in layout.pending else Replicate() for axis in range(x.mesh.ndim)]
         placements = [Shard(dims[axis]) if axis in dims else other for axis, other in enumerate(others)]
-        local = held.shards[0].detach() if held.shards else torch.empty(0, dtype=x.dtype, device=x.device)
+        local = shards[0].detach() if shards else torch.empty(0, dtype=x.dtype, device=x.device)
         return DTensor.from_local(local, to_device_mesh(x.mesh), placements, shape=x.shape, stride=x.stride())
 
     @staticmethod
@@ -120,13 +120,13 @@ class _FromDTensor(torch.autograd.Function):
         layout, local = _layout_of(d), d.to_local().detach()
         assert layout is not None
         local = local.wait() if hasattr(local, "wait") else local
-        form = dense_form(layout, local.device, checks.transport(layout.mesh), d.stride())
-        if form.positions and local.shape != form.local_shapes[0]:
+        meta = dense_meta(layout, local.device, checks.transport(layout.mesh), d.stride())
+        if meta.positions and local.shape != meta.local_shapes[0]:
             raise ShardingError(
                 f"this DTensor's shard has shape {tuple(local.shape)}, "
-                f"where its placements give {form.local_shapes[0]}: use from_shards"
+                f"where its placements give {meta.local_shapes[0]}: use from_shards"
             )
-        return wrap(Held(form, [in_order(local, stride) for stride in form.local_strides]))
+        return wrap(LocalShards(meta, [in_order(local, stride) for stride in meta.local_strides]))
 
     @staticmethod
     def backward(ctx: Any, grad: ShardedTensor) -> DTensor:

@@ -1,1 +1,1 @@
-"""Rules: which layouts each op can run in, and which of them to take. Pure."""
+"""The pure engine: from an op's rule to the layouts that it can run in, and the one to take. It knows no op."""

@@ -13,13 +13,6 @@ from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.rules.traits import NO_TRAITS, Phase, Traits
 
-# Besides views and pointwise ops, those whose results have the same shapes, strides and dtypes on every device.
-_ALIKE_ON_EVERY_DEVICE = """
-    mm addmm bmm _unsafe_view _to_copy sum mean amax cat stack slice_backward select_backward constant_pad_nd
-    new_empty_strided embedding embedding_dense_backward nll_loss_forward nll_loss_backward
-    _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-"""
-
 
 @attrs.frozen(eq=False)
 class Operand:
@@ -99,6 +92,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     phase: Phase = Phase.FORWARD
+    infers: bool = True  # if not, its results are unknown until it has run
 
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
@@ -110,6 +104,10 @@ class Call:
         formal = _torch.schema(self.op).arguments
         given = {**dict(zip((a.name for a in formal), self.args, strict=False)), **self.kwargs}
         return {a.name: given.get(a.name, a.default_value) for a in formal}
+
+    @property
+    def on_gpu(self) -> bool:
+        return any(operand.device.type not in ("cpu", "meta") for operand in self.operands)
 
     def __getitem__(self, name: str) -> Any:
         return self.named[name]
@@ -135,6 +133,8 @@ class Call:
 
         Raises what one device would raise for these shapes and dtypes.
         """
+        if not self.infers:
+            return NotImplemented
         if not isinstance(self.op, _torch.OpOverload):
             return self.op.infer(self)
         try:
@@ -166,7 +166,7 @@ class _ByText:
 @functools.lru_cache(maxsize=4096)
 def _fake_run(fn: Callable[..., Any], arguments: _ByText, default: torch.dtype) -> Any:
     devices = {like.device for like in leaves_of(arguments.value, Result)}
-    if len(devices) == 1 and _is_alike_on_every_device(fn) and not leaves_of(arguments.value, torch.device):
+    if len(devices) == 1 and _torch.is_alike_on_every_device(fn) and not leaves_of(arguments.value, torch.device):
         return _meta_run(fn, arguments.value, devices.pop())
     with _torch.faking():
         args, kwargs = substitute(arguments.value, Result, lambda like: _empty(like, like.device))
@@ -178,13 +178,6 @@ def _meta_run(fn: Callable[..., Any], arguments: Any, device: torch.device) -> A
     with _torch.bare_kernels():
         args, kwargs = substitute(arguments, Result, lambda like: _empty(like, "meta"))
         return substitute(fn(*args, **kwargs), torch.Tensor, lambda result: Result.of(result)._replace(device=device))
-
-
-@functools.cache
-def _is_alike_on_every_device(fn: Any) -> bool:
-    if getattr(fn, "namespace", None) != "aten":
-        return False
-    return fn.is_view or torch.Tag.pointwise in fn.tags or fn.overloadpacket.__name__ in _ALIKE_ON_EVERY_DEVICE.split()
 
 
 def _empty(like: Result, device: torch.device | str) -> torch.Tensor:

@@ -21,9 +21,10 @@ from shardlang.plans.planner import plan
 from shardlang.rules.binding import Binding, Dims
 from shardlang.rules.call import Call, Operand, Result
 from shardlang.rules.costs import USUAL_HARDWARE, Work
-from shardlang.rules.lookup import is_view
 from shardlang.rules.placement import Placement, cut_options, hints_from, index_cuts, open_indices, place
+from shardlang.rules.schemas import is_view
 from shardlang.rules.strategy import Strategy, placed
+from shardlang.rules.table import TABLE
 from shardlang.rules.traits import NO_TRAITS, Origin, Phase, Role, Traits
 
 Homes: TypeAlias = tuple[str | None, ...]  # for each mesh axis, the index that it splits
@@ -167,7 +168,10 @@ class _Search:
     @functools.cached_property
     def _is_product(self) -> bool:
         whole = self.placement((None,) * self.mesh.ndim)
-        return whole is not None and Work.of(self.call.op, whole.inputs + whole.outputs).flops > 0
+        return whole is not None and self._work(whole).flops > 0
+
+    def _work(self, placement: Placement) -> Work:
+        return TABLE.lookup(self.call.op).work(placement.inputs + placement.outputs)
 
     def cheapest(self, options: list[list[str | None]]) -> Homes:
         """Start from the best way to leave one operand where it is, and improve one axis at a time."""
@@ -208,7 +212,7 @@ class _Search:
         for result, end in itertools.zip_longest(placement.outputs, [given[0]] if self.in_place else ends):
             total += plan(result, end or result.with_pending(placement.inputs[0].pending, result.reduction)).seconds
         if not is_view(self.call.op):
-            total += USUAL_HARDWARE.seconds(Work.of(self.call.op, placement.inputs + placement.outputs))
+            total += USUAL_HARDWARE.seconds(self._work(placement))
         return total
 
     def _order(self, placement: Placement | None) -> tuple:

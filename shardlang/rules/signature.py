@@ -56,7 +56,7 @@ def _signature(signature: str | Signature) -> Signature:
 
 @attrs.frozen
 class Rule:
-    """How one call of an op can be sharded. Names of functions refer to `shardlang.tensor.kernels`."""
+    """How one call of an op can be sharded."""
 
     signature: Signature = attrs.field(converter=_signature)
     whole: frozenset[str] = attrs.field(default=frozenset(), converter=index_set)
@@ -69,16 +69,18 @@ class Rule:
     """Operands added after the sum, such as a bias. They count on one rank of a pending sum."""
     local: Callable[[Any], dict[str, Any]] | None = None
     """The arguments that differ on a rank, by name, given its `Site`."""
-    kernel: str | None = None
+    kernel: Callable[..., Any] | None = None
     """A function of a `Site` and the local arguments, to run in place of the op when an index is split."""
     always_kernel: bool = False
     """Whether `kernel` also runs when no index is split."""
     across: frozenset[str] = attrs.field(default=frozenset(), converter=index_set)
     """Indices along which results depend on other ranks. When one is split, `via` runs."""
-    via: str | None = None
-    """A function of the sharded arguments that computes the op from simpler ones."""
-    instead: str | None = None
-    """A function like `via`, to run when no strategy is free. It may decline, with `NotImplemented`."""
+    via: Callable[..., Any] | None = None
+    """A decomposition: a function of the sharded arguments that computes the op from simpler ones.
+
+    Its results are given the dtypes and the order of dimensions that the op's own would have."""
+    instead: Callable[..., Any] | None = None
+    """Another decomposition, to run when no strategy is free. It may decline, with `NotImplemented`."""
     unprompted: frozenset[str] | None = attrs.field(default=None, converter=attrs.converters.optional(index_set))
     """If given, the only indices that may be split though no operand has them split."""
     anchor: int | None = None

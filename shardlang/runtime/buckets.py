@@ -1,4 +1,4 @@
-"""Joins requests that take the same path, so that many small ones pay one latency."""
+"""Buckets: which moves share one, and joining their requests, so that many small ones pay one latency."""
 
 from __future__ import annotations
 
@@ -9,6 +9,14 @@ from typing import Any
 import torch
 
 from shardlang.runtime.transport import Collective, Message, Swap, Transport, Wait
+
+ALONE_BYTES = 1 << 20  # a move this large is not worth copying into a bucket
+BUCKET_BYTES = 4 << 20
+
+
+def shares_bucket(nbytes: int, filled: int = 0) -> bool:
+    """Whether a move of `nbytes` joins a bucket that holds `filled`. For gradients, prefetching and `jit` alike."""
+    return nbytes < ALONE_BYTES and filled + nbytes <= BUCKET_BYTES
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

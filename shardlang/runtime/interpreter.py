@@ -32,7 +32,7 @@ class Move(NamedTuple):
     borrow: bool = False
 
 
-class Flight:
+class InFlightMoves:
     """Moves that are under way together. Their messages share buffers where they share a path."""
 
     def __init__(self, transport: Transport, moves: Sequence[Move]) -> None:

@@ -5,14 +5,16 @@ The simulated transport is the definition of each collective, over a list of ten
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
 from shardlang.core.mesh import Mesh
 from shardlang.runtime.reductions import combine
 
+T = TypeVar("T")
 Shards: TypeAlias = list[torch.Tensor]  # one per mesh position that this process owns
 Wait: TypeAlias = Callable[[], Any]
 
@@ -51,6 +53,14 @@ class Collective(NamedTuple):
 
 class Transport:
     """A transport that owns no rank. Programs on it are planned in full, and compute nothing."""
+
+    @functools.cached_property
+    def _owned(self) -> dict[Hashable, Any]:
+        return {}
+
+    def owned(self, make: Callable[..., T], *args: Hashable) -> T:
+        """The job's one `make(*args)`. State that outlives an op, such as the gradient reducer, lives here."""
+        return self._owned.get((make, args)) or self._owned.setdefault((make, args), make(*args))
 
     def positions(self, mesh: Mesh) -> Sequence[int]:
         """The positions of `mesh` whose shards this process holds."""
@@ -137,5 +147,5 @@ def _define(kind: str, inputs: Shards, reduction: str) -> Shards:
     return [torch.stack([rows[r] for rows in inputs]) for r in ranks]
 
 
-DRY = Transport()
+NO_DATA = Transport()
 SIMULATED = Simulated()

@@ -1,5 +1,5 @@
-"""Tensors: `ShardedTensor`, the dispatch of its ops, and the ways to make one."""
+"""`ShardedTensor`: the dispatch of its ops, its views and gradients, and the ways to make one."""
 
-from shardlang.tensor import dispatch, grads, kernels, pieces, placing
+from shardlang.tensor.sharded import ShardedTensor
 
-__all__ = ["dispatch", "grads", "kernels", "pieces", "placing"]
+__all__ = ["ShardedTensor"]

@@ -1,83 +1,169 @@
-"""The two things that ever happen to shards: a plan moves them, or a task computes on them."""
+"""The two things that ever happen to shards: a task computes on them, or a plan moves them.
+
+A task is kept as data, so that it can also become a line of a jitted program. Observers see both actions.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import attrs
 import torch
 
+from shardlang import _torch
+from shardlang.core import cuts
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import dense_stride, leaves
-from shardlang.runtime.interpreter import Flight, Move
-from shardlang.runtime.transport import DRY, Shards
-from shardlang.tensor import watch
-from shardlang.tensor.held import Form, Held, form_of, in_order
-from shardlang.tensor.task import LocalCall, Slot, Task
+from shardlang.rules.costs import Work, all_bytes
+from shardlang.rules.table import TABLE
+from shardlang.runtime.interpreter import InFlightMoves, Move
+from shardlang.runtime.reductions import identity
+from shardlang.runtime.transport import NO_DATA, Shards
+from shardlang.tensor import observers
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, in_order, meta_of
+
+
+class Argument(NamedTuple):
+    """A value that changes from run to run. Shards come first, then scalars."""
+
+    number: int
+
+
+class Opaque:
+    """An argument that no decision depends on. It reaches the local call as it is."""
+
+
+class LocalCall(NamedTuple):
+    fn: Any
+    args: Sequence[Any] = ()
+    kwargs: dict[str, Any] = {}
+
+    def source(self, names: Sequence[str], constants: dict[str, Any], bare: bool = True) -> str:
+        """The call as an expression. What has no literal is added to `constants`."""
+
+        def write(value: Any) -> str:
+            if isinstance(value, Argument):
+                return names[value.number]
+            if type(value) in (list, tuple):
+                items = "".join(f"{write(item)}, " for item in value)
+                return f"[{items}]" if type(value) is list else f"({items})"
+            if value is None or type(value) in (int, bool):
+                return repr(value)
+            constants[f"c{len(constants)}"] = _torch.bare(value) if bare else value
+            return f"c{len(constants) - 1}"
+
+        if all(name.isidentifier() and name != "from" for name in self.kwargs):
+            named = [f"{name}={write(value)}" for name, value in self.kwargs.items()]
+        else:
+            named = ["**{" + ", ".join(f"{name!r}: {write(value)}" for name, value in self.kwargs.items()) + "}"]
+        return f"{write(self.fn)}({', '.join([*map(write, self.args), *named])})"
+
+
+@attrs.define(eq=False)
+class Task:
+    name: str
+    call_at: Callable[[int], LocalCall]
+    """The call at a mesh position."""
+    metas: tuple[TensorMeta, ...] = ()
+    """The tensors that it returns."""
+    picks: tuple[int, ...] | None = None
+    """Where they are among the leaves of what the call returns. None if it returns one tensor."""
+    writes: tuple[int, ...] = ()
+    """The operands that it writes to."""
+    offsets: tuple[int, ...] | None = None
+    """If its results are views of its first operand, the bytes from that one's start to theirs."""
+    unchecked: frozenset[int] = frozenset()
+    """Results that only a matching backward kernel reads, whose local shapes are the kernel's affair."""
+    op: Any = None
+    """The op that it runs, whose entry in the table gives its cost."""
+    functions: list[Callable[..., Any]] | None = attrs.field(default=None, init=False)
+
+    def work(self, layouts: Sequence[Layout]) -> Work:
+        """`layouts` are those of its operands, and then of its results."""
+        if self.offsets is not None:
+            return Work()
+        return Work(0, all_bytes(layouts)) if self.op is None else TABLE.lookup(self.op).work(layouts)
+
+    def compile(self, positions: Sequence[int], count: int) -> list[Callable[..., Any]]:
+        names, functions = [f"v{i}" for i in range(count)], []
+        for position in positions:
+            constants: dict[str, Any] = {}
+            body = self.call_at(position).source(names, constants)
+            functions.append(eval(_compiled(f"lambda {', '.join(names)}: {body}"), constants))
+        return functions
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(source: str) -> Any:
+    return compile(source, "<shardlang task>", "eval")
 
 
 def move(
-    held: Held,
+    local: LocalShards,
     plan: Plan,
-    form: Form | None = None,
+    meta: TensorMeta | None = None,
     *,
-    into: Held | None = None,
+    into: LocalShards | None = None,
     borrow: bool = False,
     explicit: bool = False,
-) -> Held:
-    """Run `plan` on `held`. The result has `form`, or is written `into` another tensor's shards.
+) -> LocalShards:
+    """Run `plan` on `local`. The result has `meta`, or is written `into` another tensor's shards.
 
-    A result to `borrow` is only for an op to read: it may alias `held`, and may be contiguous instead.
+    A result to `borrow` is only for an op to read: it may alias `local`, and may be contiguous instead.
     """
-    return start([(held, plan, into or form or held.form.with_layout(plan.dst))], borrow, explicit)()[0]
+    return start([(local, plan, into or meta or local.meta.with_layout(plan.dst))], borrow, explicit)()[0]
 
 
-def to_layout(held: Held, layout: Layout, **options: Any) -> Held:
-    return move(held, plan_between(held.form.layout, layout), **options)
+def to_layout(local: LocalShards, layout: Layout, **options: Any) -> LocalShards:
+    return move(local, plan_between(local.meta.layout, layout), **options)
 
 
 def start(
-    jobs: Sequence[tuple[Held, Plan, Form | Held]], borrow: bool = False, explicit: bool = False, early: bool = False
-) -> Callable[[], list[Held]]:
+    jobs: Sequence[tuple[LocalShards, Plan, TensorMeta | LocalShards]],
+    borrow: bool = False,
+    explicit: bool = False,
+    early: bool = False,
+) -> Callable[[], list[LocalShards]]:
     """Start moves on one mesh, as one bucket. Calling the result waits for them.
 
     Moves that start `early` belong to a later op, which tells the observers of them.
     """
-    observers = () if early else watch.observers()
-    for observer in observers:
+    told = () if early else observers.active()
+    for observer in told:
         for _, plan, _ in jobs:
             observer.moving(plan, explicit)
-    results = [target if isinstance(target, Held) else Held(target, []) for _, _, target in jobs]
+    results = [target if isinstance(target, LocalShards) else LocalShards(target, []) for _, _, target in jobs]
     moves = [
-        Move(plan, held.shards, result.form.device, result.shards if result is target else None, borrow)
-        for (held, plan, target), result in zip(jobs, results, strict=True)
+        Move(plan, local.shards, result.meta.device, result.shards if result is target else None, borrow)
+        for (local, plan, target), result in zip(jobs, results, strict=True)
     ]
-    transport = results[0].form.transport
-    flight = None if transport is DRY else Flight(transport, moves)
+    transport = results[0].meta.transport
+    flight = None if transport is NO_DATA else InFlightMoves(transport, moves)
 
-    def wait() -> list[Held]:
+    def wait() -> list[LocalShards]:
         for result, job, shards in zip(results, moves, flight.wait(), strict=True) if flight else ():
             if job.into is None:
-                result.shards[:] = fitted(shards, result.form, borrow)
-        for observer in observers:
-            for (held, plan, target), result in zip(jobs, results, strict=True):
-                observer.moved(plan, held, result, result is target, borrow)
+                result.shards[:] = fitted(shards, result.meta, borrow)
+        for observer in told:
+            for (local, plan, target), result in zip(jobs, results, strict=True):
+                observer.moved(plan, local, result, result is target, borrow)
         return results
 
     return wait
 
 
-def fitted(shards: Shards, form: Form, borrow: bool) -> Shards:
+def fitted(shards: Shards, meta: TensorMeta, borrow: bool) -> Shards:
     """What a plan made, with no gaps: some kernels read their saved statistics without looking at strides."""
-    pairs = zip(shards, form.local_strides, strict=True)
+    pairs = zip(shards, meta.local_strides, strict=True)
     return [shard if borrow and shard.is_contiguous() else in_order(shard, stride) for shard, stride in pairs]
 
 
-def compute(task: Task, operands: Sequence[Held], scalars: Sequence[Any] = ()) -> list[Held]:
+def compute(task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any] = ()) -> list[LocalShards]:
     """Run `task` at each position that this process owns."""
     first = task.functions is None
     returned = run_local(task, operands, scalars)
@@ -89,46 +175,107 @@ def compute(task: Task, operands: Sequence[Held], scalars: Sequence[Any] = ()) -
         _verify(task, columns)
     if task.offsets is None:
         results = [
-            Held(form, shards if i in task.unchecked else list(map(in_order, shards, form.local_strides)))
-            for i, (form, shards) in enumerate(zip(task.forms, columns, strict=True))
+            LocalShards(meta, shards if i in task.unchecked else list(map(in_order, shards, meta.local_strides)))
+            for i, (meta, shards) in enumerate(zip(task.metas, columns, strict=True))
         ]
     else:
         base = operands[0]
-        rows_of_views = zip(task.forms, columns, task.offsets, strict=True)
-        results = [Held(form, shards, base.clock, base.mirror, base.offset + n) for form, shards, n in rows_of_views]
-    for observer in watch.observers():
+        rows_of_views = zip(task.metas, columns, task.offsets, strict=True)
+        results = [
+            LocalShards(meta, shards, base.memory, base.write_through, base.offset + n)
+            for meta, shards, n in rows_of_views
+        ]
+    for observer in observers.active():
         observer.computed(task, operands, scalars, results)
     return results
 
 
-def cast(held: Held, dtype: torch.dtype) -> Held:
+def cast(local: LocalShards, dtype: torch.dtype) -> LocalShards:
     """Each shard in `dtype`, those of a pending sum too."""
-    return compute(_casting(held.form, dtype), [held])[0]
+    return compute(_casting(local.meta, dtype), [local])[0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _casting(form: Form, dtype: torch.dtype) -> Task:
-    stride = dense_stride(form.shape, form.stride)
-    result = form_of(form.layout.with_dtype(dtype), stride, form.device, form.transport, form.traits)
-    return Task("cast", lambda _: LocalCall(torch.ops.aten._to_copy.default, (Slot(0),), {"dtype": dtype}), (result,))
+def _casting(meta: TensorMeta, dtype: torch.dtype) -> Task:
+    stride = dense_stride(meta.shape, meta.stride)
+    result = meta_of(meta.layout.with_dtype(dtype), stride, meta.device, meta.transport, meta.traits)
+    return Task(
+        "cast", lambda _: LocalCall(torch.ops.aten._to_copy.default, (Argument(0),), {"dtype": dtype}), (result,)
+    )
 
 
-def run_local(task: Task, operands: Sequence[Held], scalars: Sequence[Any]) -> list[Any]:
+def run_local(task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any]) -> list[Any]:
     """What the task's call returns at each position."""
     if task.functions is None:
-        positions = (operands[0].form if operands else task.forms[0]).positions
+        positions = (operands[0].meta if operands else task.metas[0]).positions
         task.functions = task.compile(positions, len(operands) + len(scalars))
-    return [fn(*[held.shards[i] for held in operands], *scalars) for i, fn in enumerate(task.functions)]
+    return [fn(*[local.shards[i] for local in operands], *scalars) for i, fn in enumerate(task.functions)]
 
 
 def _verify(task: Task, columns: list[list[torch.Tensor]]) -> None:
     """A wrong rule must not give a wrong value: the first run of each task checks its results."""
-    for i, (form, shards) in enumerate(zip(task.forms, columns, strict=True)):
-        for shard, shape in zip(shards, form.local_shapes, strict=True) if i not in task.unchecked else ():
-            if shard is None or (tuple(shard.shape), shard.dtype) != (shape, form.dtype):
+    for i, (meta, shards) in enumerate(zip(task.metas, columns, strict=True)):
+        for shard, shape in zip(shards, meta.local_shapes, strict=True) if i not in task.unchecked else ():
+            if shard is None or (tuple(shard.shape), shard.dtype) != (shape, meta.dtype):
                 task.functions = None
                 got = shard if shard is None else f"{tuple(shard.shape)} {shard.dtype}"
                 raise ShardingError(
-                    f"{task.name} gave a shard of {got}, where its rule promises {shape} {form.dtype}.\n"
+                    f"{task.name} gave a shard of {got}, where its rule promises {shape} {meta.dtype}.\n"
                     "  The rule's signature does not describe this call: correct it, or gather the operands first."
                 )
+
+
+def borrow(local: LocalShards, plan: Plan, meta: TensorMeta | None = None) -> LocalShards:
+    """The result of `plan`, which may alias `local`. Of an expanded dimension, one entry moves."""
+    steps = _around_expanded(local.meta, plan.dst) if 0 in local.meta.stride else None
+    if steps is None:
+        return move(local, plan, meta, borrow=True)
+    narrow, smaller, expand = steps
+    core = compute(narrow, [local])[0]
+    return compute(expand, [move(core, smaller, borrow=True) if smaller.steps else core])[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _around_expanded(meta: TensorMeta, target: Layout) -> tuple[Task, Plan, Task] | None:
+    source = meta.layout
+    expanded = [d for d in range(meta.ndim) if meta.stride[d] == 0 and meta.shape[d] > 1]
+    dims = [d for d in expanded if not cuts.axes_of(source.cuts[d])]
+    if not dims or 0 in meta.shape:
+        return None
+
+    def narrowed(layout: Layout) -> Layout:
+        return layout.with_cuts(cuts.whole(1) if d in dims else cut for d, cut in enumerate(layout.cuts))
+
+    def view(name: str, fn: object, layout: Layout, stride: tuple[int, ...]) -> Task:
+        result = meta_of(layout, stride, meta.device, meta.transport)
+        return Task(name, lambda at: LocalCall(fn, (Argument(0), layout.local_shape(at))), (result,), offsets=(0,))
+
+    small = narrowed(source)
+    return (
+        view("narrow", _narrow, small, dense_stride(small.shape, meta.stride)),
+        plan_between(small, narrowed(target)),
+        view("expand", torch.ops.aten.expand.default, target, meta.stride),
+    )
+
+
+def _narrow(shard: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return shard[tuple(map(slice, shape))]
+
+
+def allocate(meta: TensorMeta, value: complex | None = None, pinned: bool = False) -> LocalShards:
+    """New shards of `meta`, with `value` throughout, or uninitialised."""
+    layout = meta.layout
+
+    def call_at(position: int) -> LocalCall:
+        shape, coords = layout.local_shape(position), layout.mesh.coords(position)
+        fill = identity(layout.reduction, layout.dtype) if any(coords[a] for a in layout.pending) else value
+        return LocalCall(_new_shard, (shape, dense_stride(shape, meta.stride), layout.dtype, meta.device, pinned, fill))
+
+    return compute(Task("allocate", call_at, (meta,)), ())[0]
+
+
+def _new_shard(
+    shape: Any, stride: Any, dtype: torch.dtype, device: torch.device, pinned: bool, value: Any
+) -> torch.Tensor:
+    shard = torch.empty_strided(shape, stride, dtype=dtype, device=device, pin_memory=pinned)
+    return shard if value is None else shard.fill_(value)

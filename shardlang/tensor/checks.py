@@ -26,10 +26,10 @@ from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import transport_for
 from shardlang.runtime.tickets import camps, digest
 from shardlang.runtime.transport import Transport
-from shardlang.tensor import watch
-from shardlang.tensor.held import Held
+from shardlang.tensor import observers
+from shardlang.tensor.actions import Task
+from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor
-from shardlang.tensor.task import Task
 
 
 def transport(mesh: Mesh) -> Transport:
@@ -119,32 +119,34 @@ def _add_sizes(left: list[int] | None, right: list[int] | None) -> list[int] | N
 @functools.cache
 def _check_every_op_if_asked() -> None:
     if settings.check_everything():
-        watch.watch_forever(_EveryOp())
+        observers.observe_forever(_EveryOp())
 
 
-class _EveryOp(watch.Observer):
+class _EveryOp(observers.Observer):
     """Compares each op, its plain operands and the replicas of its sharded ones, between ranks."""
 
     def __init__(self) -> None:
         self._per_shard: weakref.WeakSet = weakref.WeakSet()  # storages of a kernel's own state, such as its seed
 
-    def computed(self, task: Task, operands: Sequence[Held], scalars: Sequence[Any], results: Sequence[Held]) -> None:
+    def computed(
+        self, task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any], results: Sequence[LocalShards]
+    ) -> None:
         self._per_shard.update(shard.untyped_storage() for i in task.unchecked for shard in results[i].shards)
 
     def _is_comparable(self, tensor: torch.Tensor, mesh: Mesh) -> bool:
         if not isinstance(tensor, ShardedTensor):
             return tensor.layout == torch.strided
-        return tensor.mesh == mesh and not any(s.untyped_storage() in self._per_shard for s in tensor._held.shards)
+        return tensor.mesh == mesh and not any(s.untyped_storage() in self._per_shard for s in tensor._local.shards)
 
-    def call(self, op: Any, args: tuple, kwargs: dict, proceed: watch.Proceed) -> Any:
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
         tensors = leaves_of((args, kwargs), torch.Tensor)
-        form = next((t._held.form for t in tensors if isinstance(t, ShardedTensor)), None)
-        if form is not None and isinstance(form.transport, Distributed) and form.positions:
-            tensors = [tensor for tensor in tensors if self._is_comparable(tensor, form.layout.mesh)]
-            _compare(op, tensors, form.layout.mesh, form.transport)
+        meta = next((t._local.meta for t in tensors if isinstance(t, ShardedTensor)), None)
+        if meta is not None and isinstance(meta.transport, Distributed) and meta.positions:
+            tensors = [tensor for tensor in tensors if self._is_comparable(tensor, meta.layout.mesh)]
+            _compare(op, tensors, meta.layout.mesh, meta.transport)
         result = proceed(op, args, kwargs)
         if "empty" in op.__name__ and isinstance(result, ShardedTensor):
-            for shard in result._held.shards:  # replicas of uninitialised memory would differ
+            for shard in result._local.shards:  # replicas of uninitialised memory would differ
                 shard.zero_()
         return result
 
@@ -153,7 +155,7 @@ def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Distri
     layouts = [t.sharding if isinstance(t, ShardedTensor) else Layout.whole(t.shape, mesh, t.dtype) for t in tensors]
     what = f"{op} of " + ", ".join(f'{layout.shape} {layout.dtype} "{layout.spec}"' for layout in layouts)
     with _torch.without_modes():
-        own = [checksum(t._held.shards[0] if isinstance(t, ShardedTensor) else t) for t in tensors]
+        own = [checksum(t._local.shards[0] if isinstance(t, ShardedTensor) else t) for t in tensors]
     if transport.reduce(mesh, what, _imbalance(own, layouts, mesh.positions[transport.rank]), operator.add) == 0:
         return
     sums = transport.share(mesh, what, lambda: own)

@@ -1,110 +1,114 @@
-"""The path of every op on sharded tensors: describe the call, look its decision up, run it."""
+"""The path of every op on sharded tensors: find its definition, find or make the decision for the call, and run it."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 import torch
+from torch.utils.hooks import unserializable_hook
 
 from shardlang import _torch
 from shardlang.core.layout import Layout
-from shardlang.rules.call import leaves, substitute
-from shardlang.rules.lookup import is_value_blind, is_view
-from shardlang.tensor import watch
+from shardlang.rules.call import Call, leaves, substitute
+from shardlang.rules.schemas import is_view
+from shardlang.rules.table import TABLE, Definition
+from shardlang.tensor import observers
+from shardlang.tensor.actions import Opaque
 from shardlang.tensor.decide import decide
 from shardlang.tensor.execution import Decision
-from shardlang.tensor.mirrors import current
-from shardlang.tensor.plain_grads import guard_plain
-from shardlang.tensor.primitive import Primitive
-from shardlang.tensor.registry import HANDLERS
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.task import Opaque
+from shardlang.tensor.write_through import current
 
 MAX_DECISIONS = 8192
 _DETACH = torch.ops.aten.detach.default
 _NUMBERS = (int, float, bool, complex)
-_decisions: dict[tuple, Decision] = {}
-revision = 0  # counts the changes to the rules and the handlers
 
 
-@attrs.frozen(eq=False)
-class _Entry:
-    op: Any  # kept alive, as its id is the key
-    handler: Callable[..., Any] | None
-    blind: bool
+class DecisionCache(dict[tuple, Decision]):
+    """Decisions by op, operands' metas and other arguments. When it is full, the older half goes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+
+    def add(self, key: tuple, decision: Decision) -> Decision:
+        with self._lock:
+            if len(self) >= MAX_DECISIONS:
+                for old in list(self)[: MAX_DECISIONS // 2]:
+                    del self[old]
+            return self.setdefault(key, decision)
 
 
-_entries: dict[int, _Entry] = {}
+DECISIONS = DecisionCache()
 
 
-def dispatch(cls: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
+    """Run `op`, in sight of the observers."""
     if torch.is_inference_mode_enabled() and is_view(op) and not args[0].is_inference():
-        views = watch.through(execute, op, args, kwargs or {})
+        views = observers.through(execute, op, args, kwargs)
         with torch.inference_mode(False):  # they share their base's version counter, so they must be ordinary too
-            return substitute(views, ShardedTensor, lambda view: wrap(view._held))
-    if watch.count:
-        return watch.through(execute, op, args, kwargs or {})
-    if len(args) == 1 and not kwargs:  # most ops of a backward pass are `t` and `detach`
-        held = getattr(args[0], "_held", None)
-        entry = _entries.get(id(op)) or _enter(op)
-        if held is not None and held.mirror is None and held.reduced is None and entry.handler is None:
-            if op is _DETACH and held.plain is None:
-                return wrap(held.alias())
-            if decision := _decisions.get((entry, (), held.form)):
-                return decision(args, {}, [held], [])
-    return execute(op, args, kwargs or {})
+            return substitute(views, ShardedTensor, lambda view: wrap(view._local))
+    if observers.REGISTRY.count:
+        return observers.through(execute, op, args, kwargs)
+    if len(args) == 1 and not kwargs:  # a short cut, as most ops of a backward pass are `t` and `detach`
+        local, definition = getattr(args[0], "_local", None), TABLE.lookup(op)
+        is_current = local is not None and local.write_through is None and local.reduced is None
+        if local and is_current and definition.implementation is None:
+            if op is _DETACH and local.plain is None:
+                return wrap(local.alias())
+            if decision := DECISIONS.get((definition, (), local.meta)):
+                return decision(args, kwargs, [local], [])
+    return execute(op, args, kwargs)
 
 
-ShardedTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment, method-assign]
-
-
-def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...] = (), handle: bool = True) -> Any:
-    """Run `op`, leaning toward results in the layouts `wants`. Without `handle`, pass over its handler."""
-    entry = _entries.get(id(op)) or _enter(op)
-    if entry.handler is not None and handle:
+def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...] = (), by_rule: bool = False) -> Any:
+    """Run `op`, leaning toward results in the layouts `wants`. An `implementation` may ask to go on `by_rule`."""
+    definition = TABLE.lookup(op)
+    if definition.implementation is not None and not by_rule:
         if not isinstance(op, Primitive):
             guard_plain(leaves((args, kwargs)))
-        result = entry.handler(*args, **kwargs)
+        result = definition.implementation(op, *args, **kwargs)
         if result is not NotImplemented:
             return result
-    key: list[Any] = [entry, wants]
+    parts: list[Any] = [definition, wants]
     operands: list[Any] = []
     scalars: list[Any] = []
     try:
-        _scan(args, key, operands, scalars if entry.blind else None)
+        _scan(args, parts, operands, scalars if definition.value_blind else None)
         if kwargs:
-            key += kwargs
-            _scan(kwargs.values(), key, operands, scalars if entry.blind else None)
+            parts += kwargs
+            _scan(kwargs.values(), parts, operands, scalars if definition.value_blind else None)
     except _Sparse:
         return _beside_sparse(op, args, kwargs)
-    decision = _decisions.get(found := tuple(key))
-    if decision is None:
-        if len(_decisions) >= MAX_DECISIONS:
-            for old in list(_decisions)[: MAX_DECISIONS // 2]:
-                _decisions.pop(old, None)
-        decision = _decisions[found] = decide(op, args, kwargs, operands, entry.blind, wants)
+    key = tuple(parts)
+    decision = DECISIONS.get(key) or DECISIONS.add(key, decide(op, args, kwargs, operands, wants))
     return decision(args, kwargs, operands, scalars)
 
 
-def forget() -> None:
-    """Drop all decisions, after a change to the rules or the handlers."""
-    global revision
-    revision += 1
-    _decisions.clear()
-    _entries.clear()
+@attrs.frozen(eq=False, repr=False)
+class Primitive:
+    """An op of shardlang's own, which the table, the observers and `jit` see just as they see an aten op.
+
+    If it has a rule, `infer` gives a call's `Result`s, or `NotImplemented` if only the data can tell.
+    """
+
+    __name__: str = attrs.field(alias="name")
+    definition: Definition
+    infer: Callable[[Call], Any] = lambda call: NotImplemented
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        return self.__name__
 
 
-def _enter(op: Any) -> _Entry:
-    handler = op.handler if isinstance(op, Primitive) else None
-    if op in HANDLERS:
-        handler = functools.partial(HANDLERS[op], op)
-    if len(_entries) >= MAX_DECISIONS:
-        forget()
-    entry = _entries[id(op)] = _Entry(op, handler, op.blind if isinstance(op, Primitive) else is_value_blind(op))
-    return entry
+def primitive(fn: Callable[..., Any]) -> Primitive:
+    """Makes a function of sharded tensors the implementation of a new op."""
+    return Primitive(fn.__name__.lstrip("_"), Definition(implementation=lambda op, *args: fn(*args)))
 
 
 class _Sparse(Exception):
@@ -116,11 +120,11 @@ def _scan(values: Any, key: list[Any], operands: list[Any], scalars: list[Any] |
     for value in values:
         kind = type(value)
         if kind is ShardedTensor or (kind not in _NUMBERS and isinstance(value, ShardedTensor)):
-            held = value._held
-            if held.mirror is not None or held.reduced is not None:
-                held = current(held)
-            key.append(held.form)
-            operands.append(held)
+            local = value._local
+            if local.write_through is not None or local.reduced is not None:
+                local = current(local)
+            key.append(local.meta)
+            operands.append(local)
         elif kind in _NUMBERS:
             key.append(kind)
             (key if scalars is None else scalars).append(value if value or scalars is not None else repr(value))
@@ -149,3 +153,20 @@ def _beside_sparse(op: Any, args: Sequence[Any], kwargs: dict) -> Any:
     else:
         args, kwargs = substitute((args, kwargs), ShardedTensor, ShardedTensor.full)
     return op(*args, **kwargs)
+
+
+def guard_plain(values: Iterable[Any]) -> None:
+    """See that plain tensors among sharded operands get plain gradients."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.requires_grad and not isinstance(value, ShardedTensor):
+            node: Any = value.grad_fn
+            if node is not None:
+                if not node.metadata.get("shardlang"):
+                    node.metadata["shardlang"] = node.register_prehook(lambda grads: tuple(map(_plain, grads)))
+            elif not _torch.has_hook(value, _plain):
+                value.register_hook(_plain)
+
+
+@unserializable_hook
+def _plain(grad: Any) -> Any:
+    return grad.full() if isinstance(grad, ShardedTensor) else grad

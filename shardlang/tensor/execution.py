@@ -15,31 +15,30 @@ from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, same_strides, substitute
-from shardlang.rules.determinism import always_varies
-from shardlang.rules.lookup import is_view, written_names
+from shardlang.rules.placement import Site
+from shardlang.rules.schemas import is_view, written_names
 from shardlang.rules.strategy import Strategy
-from shardlang.tensor import watch
-from shardlang.tensor.actions import compute, move, run_local
-from shardlang.tensor.borrowing import borrow
+from shardlang.rules.table import TABLE
+from shardlang.runtime.reductions import identity
+from shardlang.tensor import observers
+from shardlang.tensor.actions import Argument, LocalCall, Opaque, Task, borrow, compute, move, run_local
 from shardlang.tensor.gathers import gather_activation, gather_weight
-from shardlang.tensor.held import Form, Held, dense_form, form_of, in_order
-from shardlang.tensor.keys import draw_key, is_random
-from shardlang.tensor.local_calls import local_call
-from shardlang.tensor.mirrors import mirror, wrote
-from shardlang.tensor.replicas import from_first_replica
-from shardlang.tensor.sharded import ShardedTensor, held_of, lend, require_shards, wrap
-from shardlang.tensor.task import Task
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order, meta_of
+from shardlang.tensor.random_keys import draw_key, is_random, seeded
+from shardlang.tensor.replicas import always_varies, deterministically, from_first_replica, must_be_deterministic
+from shardlang.tensor.sharded import ShardedTensor, local_of, replicated_shards, require_shards, wrap
+from shardlang.tensor.write_through import record_write, write_through_copy
 
-# Takes args, kwargs, the operands (each a `Held` or a plain tensor) and the scalars that are not in the key.
+# Takes args, kwargs, the operands (each a `LocalShards` or a plain tensor) and the scalars that are not in the key.
 Decision: TypeAlias = Callable[[tuple, dict, list[Any], list[Any]], Any]
 
 
-class _Placing:
+class _PlacedOperands:
     """The part of a decision that brings its operands into the strategy's layouts."""
 
     def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...]) -> None:
         self.call, self.strategy = call, strategy
-        self.forms: tuple[Form, ...] = call.operands  # type: ignore[assignment]
+        self.metas: tuple[TensorMeta, ...] = call.operands  # type: ignore[assignment]
         self.plain = plain
         self.written = _written(call)
         aliased = self.aliased = {*self.written, *([0] if is_view(call.op) else [])}
@@ -49,38 +48,38 @@ class _Placing:
             if plan.steps or (i in plain and i in aliased)
         ]
 
-    def _mover(self, i: int, plan: Plan, aliased: bool) -> Callable[[list[Held]], Held]:
+    def _mover(self, i: int, plan: Plan, aliased: bool) -> Callable[[list[LocalShards]], LocalShards]:
         """An operand that is written to, viewed or reduced becomes a mirror. Others are only borrowed."""
-        form, op = self.forms[i], self.call.op
+        meta, op = self.metas[i], self.call.op
         if aliased or (plan.src.pending and not plan.dst.pending):
-            return lambda operands: mirror(operands[i], plan)
-        if plan.communicates and not plan.src.pending and 0 not in form.stride:
-            if form.traits.role:
+            return lambda operands: write_through_copy(operands[i], plan)
+        if plan.communicates and not plan.src.pending and 0 not in meta.stride:
+            if meta.traits.role:
                 return lambda operands: gather_weight(operands[i], plan.dst, op)
-            readers = [j for j, other in enumerate(self.forms) if j != i and (other.traits.role or other.traits.origin)]
+            readers = [j for j, other in enumerate(self.metas) if j != i and (other.traits.role or other.traits.origin)]
             if readers and set(plan.dst.split_axes) < set(plan.src.split_axes):
                 return lambda operands: gather_activation(operands[i], plan.dst, operands[readers[-1]])
-        target = form.with_layout(plan.dst)
-        if self.strategy.placement is None and 0 not in form.stride:  # an unknown kernel may need one device's strides
+        target = meta.with_layout(plan.dst)
+        if self.strategy.placement is None and 0 not in meta.stride:  # an unknown kernel may need one device's strides
             return lambda operands: move(operands[i], plan, target)
         return lambda operands: borrow(operands[i], plan, target)
 
-    def place(self, operands: list[Any]) -> list[Held]:
-        for observer in watch.observers():
+    def place(self, operands: list[Any]) -> list[LocalShards]:
+        for observer in observers.active():
             observer.chose(self.strategy)
         for i in self.plain:
-            operands[i] = lend(operands[i], self.forms[i])
-        done: dict[Any, Held] = {}
+            operands[i] = replicated_shards(operands[i], self.metas[i])
+        done: dict[Any, LocalShards] = {}
         given = list(operands)
-        for i, plan, move in self.moves:
+        for i, plan, mover in self.moves:
             key = (id(given[i].plain if i in self.plain else given[i]), plan, i in self.aliased)
             if key not in done:  # the same tensor may be several operands
-                done[key] = move(given)
+                done[key] = mover(given)
             operands[i] = done[key]
         return operands
 
 
-class Run(_Placing):
+class LocalRun(_PlacedOperands):
     """Each rank runs the op, or its kernel, on its shards.
 
     With `learn`, the results' dtypes and whole dimensions are read off the shards that come back.
@@ -91,13 +90,12 @@ class Run(_Placing):
         call: Call,
         strategy: Strategy,
         plain: tuple[int, ...],
-        blind: bool,
         fallback: bool = False,
         learn: bool = False,
     ) -> None:
         super().__init__(call, strategy, plain)
         self.fallback = fallback
-        first, self.random = self.forms[0], is_random(call)
+        first, self.random = self.metas[0], is_random(call)
         if call.returned is NotImplemented and not first.positions:
             require_shards(first, f"the shape of {call.op}'s result")
         self.learn = learn and bool(first.positions)
@@ -111,35 +109,36 @@ class Run(_Placing):
         made = placement.outputs if placement else strategy.results
         self.task = Task(
             str(call.op),
-            functools.partial(local_call, call, strategy, blind, self.random),
+            functools.partial(_local_call, call, strategy, self.random),
             tuple(
-                form_of(made[n], call.results[n].stride, call.results[n].device, first.transport, strategy.traits)
+                meta_of(made[n], call.results[n].stride, call.results[n].device, first.transport, strategy.traits)
                 for n in fresh
             ),
             None if self.single else tuple(picks[n] for n in fresh),
             self.written,
             tuple(result.offset for result in call.results) if is_view(call.op) else None,
             frozenset(i for i, n in enumerate(fresh) if terms and terms[n] is None),
+            call.op,
         )
         self.varies = always_varies(call)
         self.direct = not (plain or self.moves or self.written or self.random or self.learn or fallback or self.varies)
 
     def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
         task = self.task
-        if self.direct and self.single and not watch.count and task.functions and len(task.functions) == 1:
+        if self.direct and self.single and not observers.REGISTRY.count and task.functions and len(task.functions) == 1:
             # The usual case on real ranks: `compute`, without its loops.
-            base, form = operands[0], task.forms[0]
-            shards = base.shards if len(operands) == 1 else [held.shards[0] for held in operands]
+            base, meta = operands[0], task.metas[0]
+            shards = base.shards if len(operands) == 1 else [local.shards[0] for local in operands]
             shard = task.functions[0](*shards, *scalars)
             if task.offsets is not None:
-                return wrap(Held(form, [shard], base.clock, base.mirror, base.offset + task.offsets[0]))
-            stride = form.local_strides[0]
-            return wrap(Held(form, [shard if shard.stride() == stride else in_order(shard, stride)]))
+                return wrap(LocalShards(meta, [shard], base.memory, base.write_through, base.offset + task.offsets[0]))
+            stride = meta.local_strides[0]
+            return wrap(LocalShards(meta, [shard if shard.stride() == stride else in_order(shard, stride)]))
         if self.fallback:
             report_fallback(self.call.op)
         operands = self.place(operands)
         if self.random:
-            scalars.append(draw_key(self.forms[0], self.call.get("generator"), steady=not self.fallback))
+            scalars.append(draw_key(self.metas[0], self.call.get("generator"), steady=not self.fallback))
         if self.learn:
             returned = self._learned(run_local(task, operands, scalars))
         else:
@@ -153,7 +152,7 @@ class Run(_Placing):
         if self.varies:
             returned = substitute(returned, ShardedTensor, from_first_replica)
         for i in self.written:
-            wrote(operands[i])
+            record_write(operands[i])
         if not self.returns_arguments:
             return returned
         given = {
@@ -164,7 +163,7 @@ class Run(_Placing):
     def _learned(self, returned: list[Any]) -> Any:
         columns = zip(*(leaves_of(value, torch.Tensor) for value in returned), strict=True)
         placed = iter(self.strategy.results if self.strategy.placement else ())
-        first = self.forms[0]
+        first = self.metas[0]
 
         def result(shard: torch.Tensor) -> torch.Tensor:
             shards, model = next(columns), next(placed, None)
@@ -177,14 +176,14 @@ class Run(_Placing):
                     for cut, own in zip(model.cuts, layout.cuts, strict=True)
                 ]
                 layout = model.with_cuts(cuts).with_dtype(shard.dtype)
-            form = dense_form(layout, shard.device, first.transport, None if model else shard.stride())
+            meta = dense_meta(layout, shard.device, first.transport, None if model else shard.stride())
             plain = (s.resolve_conj().resolve_neg() for s in shards)
-            return wrap(Held(form, list(map(in_order, plain, form.local_strides))))
+            return wrap(LocalShards(meta, list(map(in_order, plain, meta.local_strides))))
 
         return substitute(returned[0], torch.Tensor, result)
 
 
-class Expand(_Placing):
+class ExpandedRun(_PlacedOperands):
     """A function of simpler sharded ops computes the op, from operands in the strategy's layouts."""
 
     def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...], fn: Callable[..., Any]) -> None:
@@ -194,7 +193,7 @@ class Expand(_Placing):
     def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
         operands = self.place(operands)
         rows = zip(operands, self.strategy.plans, strict=True)
-        placed = (wrap(h if h.form.layout == p.dst else h.alias(h.form.with_layout(p.dst))) for h, p in rows)
+        placed = (wrap(h if h.meta.layout == p.dst else h.alias(h.meta.with_layout(p.dst))) for h, p in rows)
         args, kwargs = substitute((args, kwargs), torch.Tensor, lambda _: next(placed))
         return like_results(self.call, self.fn(*args, **kwargs), operands)
 
@@ -204,21 +203,21 @@ def like_results(call: Call, returned: Any, operands: Sequence[Any]) -> Any:
     if is_view(call.op):
         return returned
     values = leaves(returned)
-    taken = [id(operand.clock if isinstance(operand, Held) else operand) for operand in operands]
+    taken = [id(operand.memory if isinstance(operand, LocalShards) else operand) for operand in operands]
 
     def fitted(result: Result | None) -> torch.Tensor | None:
         value = next(values)
         if result is None or value is None:
             return None
         if not isinstance(value, ShardedTensor):
-            value = wrap(held_of(value, call.operands[0]))  # type: ignore[arg-type]
+            value = wrap(local_of(value, call.operands[0]))  # type: ignore[arg-type]
         if value.dtype != result.dtype:
             value = torch.ops.aten._to_copy(value, dtype=result.dtype)
-        held = value._held
-        ordered = same_strides(result.shape, held.form.stride, result.stride)
-        if id(held.clock) in taken or held.mirror or held.plain is not None or not ordered:
+        local = value._local
+        ordered = same_strides(result.shape, local.meta.stride, result.stride)
+        if id(local.memory) in taken or local.write_through or local.plain is not None or not ordered:
             value = torch.ops.aten.new_empty_strided(value, result.shape, result.stride).copy_(value)
-        taken.append(id(value._held.clock))
+        taken.append(id(value._local.memory))
         return value
 
     return substitute(call.returned, Result | None, fitted)
@@ -248,7 +247,7 @@ def _returned_arguments(call: Call) -> dict[int, tuple[int, str]]:
 
 
 def report_fallback(op: Any) -> None:
-    for observer in watch.observers():
+    for observer in observers.active():
         observer.fell_back(op)
     _warn(op, user_line())
 
@@ -261,3 +260,49 @@ def _warn(op: Any, line: str) -> None:
         "The result is right; to save the bytes, give it a rule with sharded_op."
     )
     warnings.warn_explicit(text, FallbackWarning, path, int(number))
+
+
+def _local_call(call: Call, strategy: Strategy, random: bool, position: int) -> LocalCall:
+    """The call that one rank makes. A value-blind op's numbers are arguments too, and so is a `random` call's key."""
+    shards, scalars = itertools.count(), itertools.count(len(call.operands))
+    kinds = Operand | Opaque | int | float | complex if TABLE.lookup(call.op).value_blind else Operand
+    args, kwargs = substitute(
+        (list(call.args), call.kwargs),
+        kinds,
+        lambda v: Argument(next(shards if isinstance(v, Operand) else scalars)),
+    )
+    fn, placement = call.op, strategy.placement
+    site = placement and Site(call, placement, position)
+    if site and site.idle and call.returned is not NotImplemented:
+        return LocalCall(_idle_results, (site,))
+    if site and placement:
+        rule = placement.binding.rule
+        for name, value in (rule.local(site) if rule.local else {}).items():
+            place = list(call.named).index(name)
+            if place < len(args):
+                args[place] = value
+            else:
+                kwargs[name] = value
+        if rule.kernel and (placement.split or rule.always_kernel):
+            fn, args = rule.kernel, [site, *args]
+    if must_be_deterministic(call, strategy):
+        fn, args = deterministically, [not _torch.aten_name(call.op), fn, *args]
+    if random:
+        mesh, axes = call.operands[0].layout.mesh, placement.axes if placement else ()
+        shard_number = mesh.position([c * (a in axes) for a, c in enumerate(mesh.coords(position))])
+        args, kwargs = substitute((args, kwargs), torch.Generator, lambda _: None)
+        fn, args = seeded, [Argument(next(scalars)), shard_number, call.operands[0].device, fn, *args]
+    return LocalCall(fn, args, kwargs)
+
+
+def _idle_results(site: Site) -> Any:
+    """The results of a rank that holds nothing of some index: empty, or a reduction's identity."""
+    layouts = iter(site.placement.outputs)
+
+    def filled(result: Result) -> torch.Tensor:
+        layout = next(layouts)
+        value = identity(layout.reduction, result.dtype)
+        return torch.full(layout.local_shape(site.position), value, dtype=result.dtype, device=result.device)
+
+    made = [filled(leaf) if isinstance(leaf, Result) else leaf for leaf in leaves(site.call.returned)]
+    return made[0] if isinstance(site.call.returned, Result) else made

@@ -10,17 +10,14 @@ import torch
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.rules.call import dense_stride
 from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
-from shardlang.runtime.reductions import identity
-from shardlang.runtime.transport import DRY
+from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import checks
-from shardlang.tensor.actions import compute
-from shardlang.tensor.held import Form, Held, dense_form, form_of
-from shardlang.tensor.primitive import primitive
+from shardlang.tensor.actions import allocate
+from shardlang.tensor.dispatch import primitive
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.task import LocalCall, Task
 
 
 def empty(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) -> ShardedTensor:
@@ -54,7 +51,7 @@ def randn(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) ->
 
 def abstract(layout: Layout, device: torch.device | str = "cpu") -> ShardedTensor:
     """A tensor with a layout and no data. Ops on it are planned and recorded, and compute nothing."""
-    return wrap(Held(dense_form(layout, torch.device(device), DRY), []))
+    return wrap(LocalShards(dense_meta(layout, torch.device(device), NO_DATA), []))
 
 
 def _random(
@@ -85,33 +82,16 @@ def _make(
     layout, transport = Layout(shape, spec, mesh, dtype or torch.get_default_dtype()), checks.transport(mesh)
     place = torch.device(device or ("cpu" if pin_memory else job.device(mesh)))
     stride = torch.empty(layout.shape, device="meta", memory_format=memory_format).stride()
-    form = form_of(layout, stride, resolved(place), transport)
-    made = _empty(form, pin_memory) if value is None else _filled(form, value, pin_memory)
+    meta = meta_of(layout, stride, resolved(place), transport)
+    made = _empty(meta, pin_memory) if value is None else _filled(meta, value, pin_memory)
     return made.requires_grad_(requires_grad)
 
 
 @primitive
-def _empty(form: Form, pinned: bool) -> ShardedTensor:
-    return wrap(allocate(form, None, pinned))
+def _empty(meta: TensorMeta, pinned: bool) -> ShardedTensor:
+    return wrap(allocate(meta, None, pinned))
 
 
 @primitive
-def _filled(form: Form, value: complex, pinned: bool) -> ShardedTensor:
-    return wrap(allocate(form, value, pinned))
-
-
-def allocate(form: Form, value: complex | None = None, pinned: bool = False) -> Held:
-    """New shards of `form`, with `value` throughout, or uninitialised."""
-    layout = form.layout
-
-    def local(position: int) -> LocalCall:
-        shape, coords = layout.local_shape(position), layout.mesh.coords(position)
-        fill = identity(layout.reduction, layout.dtype) if any(coords[a] for a in layout.pending) else value
-        return LocalCall(_shard, (shape, dense_stride(shape, form.stride), layout.dtype, form.device, pinned, fill))
-
-    return compute(Task("allocate", local, (form,)), ())[0]
-
-
-def _shard(shape: Any, stride: Any, dtype: torch.dtype, device: torch.device, pinned: bool, value: Any) -> torch.Tensor:
-    shard = torch.empty_strided(shape, stride, dtype=dtype, device=device, pin_memory=pinned)
-    return shard if value is None else shard.fill_(value)
+def _filled(meta: TensorMeta, value: complex, pinned: bool) -> ShardedTensor:
+    return wrap(allocate(meta, value, pinned))

@@ -15,10 +15,10 @@ import torch
 from shardlang import _torch
 from shardlang.rules.call import Call
 from shardlang.rules.traits import Phase
-from shardlang.tensor import watch
-from shardlang.tensor.held import Form
+from shardlang.tensor import observers
+from shardlang.tensor.local_shards import TensorMeta
 
-FORMS = "shardlang.form"
+METAS = "shardlang.form"
 
 
 def note(tensor: torch.Tensor, key: Hashable, value: Any) -> None:
@@ -35,19 +35,19 @@ def noted(key: Hashable, of_leaf: Callable[[torch.Tensor], Any]) -> list[Any]:
     return [value for value in found if value is not None]
 
 
-def value_form(call: Call) -> Form | None:
+def value_meta(call: Call) -> TensorMeta | None:
     """If `call` makes the gradient of a split tensor, that tensor's form, in the gradient's dtype."""
-    if replayer := watch.replayer():
-        forms = replayer.differentiated
+    if evaluator := observers.evaluator():
+        metas = evaluator.differentiated
     else:
-        forms = noted(FORMS, _form) if watch.phase() is Phase.BACKWARD else ()
+        metas = noted(METAS, _meta) if observers.phase() is Phase.BACKWARD else ()
     result, mesh = call.results[0], call.operands[0].layout.mesh
-    for form in forms:
-        if form.shape == result.shape and form.layout.mesh == mesh and (form.layout.split_axes or form.traits.role):
-            return form.with_layout(form.layout.reduced().with_dtype(result.dtype))
+    for meta in metas:
+        if meta.shape == result.shape and meta.layout.mesh == mesh and (meta.layout.split_axes or meta.traits.role):
+            return meta.with_layout(meta.layout.reduced().with_dtype(result.dtype))
     return None
 
 
-def _form(leaf: torch.Tensor) -> Form | None:
-    held = getattr(leaf, "_held", None)
-    return held and held.form
+def _meta(leaf: torch.Tensor) -> TensorMeta | None:
+    local = getattr(leaf, "_local", None)
+    return local and local.meta

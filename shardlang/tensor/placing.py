@@ -15,13 +15,13 @@ from shardlang.core.spec import Spec, resolve
 from shardlang.plans.planner import plan
 from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
-from shardlang.runtime.transport import DRY, SIMULATED, Transport
-from shardlang.tensor import checks, padding, watch
+from shardlang.runtime.transport import NO_DATA, SIMULATED, Transport
+from shardlang.tensor import checks, observers, padding
 from shardlang.tensor.actions import move
-from shardlang.tensor.held import Form, Held, dense_form, form_of
-from shardlang.tensor.mirrors import current, mirror
-from shardlang.tensor.primitive import primitive
-from shardlang.tensor.sharded import ShardedTensor, lend, require_shards, wrap
+from shardlang.tensor.dispatch import primitive
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
+from shardlang.tensor.sharded import ShardedTensor, replicated_shards, require_shards, wrap
+from shardlang.tensor.write_through import current, write_through_copy
 
 
 def shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | None = None) -> ShardedTensor:
@@ -30,13 +30,13 @@ def shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | N
     Every rank passes the same tensor and keeps a copy of its own part. With `source`, that rank's
     data is sent, and the others' tensors give only the shape and dtype. A sharded tensor is resharded.
     """
-    form = form_for(tensor, spec, mesh, source)
+    meta = meta_for(tensor, spec, mesh, source)
     if not isinstance(tensor, ShardedTensor) and source is None and not _torch.is_faking():
-        checks.same_data({"the tensor": (tensor, form.layout)}, form.transport, once=True)
-    return relay(tensor, form, source)
+        checks.same_data({"the tensor": (tensor, meta.layout)}, meta.transport, once=True)
+    return redistribute(tensor, meta, source)
 
 
-def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | None = None) -> Form:
+def meta_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | None = None) -> TensorMeta:
     """The form that `shard` gives its result. Raises whatever `shard` would refuse."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"shard takes a torch.Tensor, not {type(tensor).__name__}")
@@ -46,20 +46,20 @@ def form_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
     asked = (tensor.shape, tensor.stride(), tensor.dtype, resolve(spec, mesh), mesh)
     if source is not None and (isinstance(tensor, ShardedTensor) or source not in mesh.positions):
         raise ShardingError(f"source={source} must be a rank of {mesh!r} that has the whole, plain tensor")
-    own = tensor._held.form.transport if isinstance(tensor, ShardedTensor) else transport
-    if own is not transport and own is not DRY:
+    own = tensor._local.meta.transport if isinstance(tensor, ShardedTensor) else transport
+    if own is not transport and own is not NO_DATA:
         raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
-    if isinstance(tensor, ShardedTensor) and (tensor.mesh == mesh or (own is DRY and not watch.tracing())):
-        return _form(*asked, device, own)
+    if isinstance(tensor, ShardedTensor) and (tensor.mesh == mesh or (own is NO_DATA and not observers.tracing())):
+        return _meta(*asked, device, own)
     if source is not None and transport is not SIMULATED:  # the ranks' tensors may be on different devices
         device = job.device(mesh)
     elif device.type != "meta" or source is not None:
         device = transport.device(mesh) or device
-    return _form(*asked, resolved(device), own)
+    return _meta(*asked, resolved(device), own)
 
 
 @functools.lru_cache(maxsize=4096)
-def _form(
+def _meta(
     shape: tuple[int, ...],
     like: tuple[int, ...],
     dtype: torch.dtype,
@@ -67,14 +67,14 @@ def _form(
     mesh: Mesh,
     device: torch.device,
     transport: Transport,
-) -> Form:
-    return dense_form(Layout(shape, spec, mesh, dtype), device, transport, like)
+) -> TensorMeta:
+    return dense_meta(Layout(shape, spec, mesh, dtype), device, transport, like)
 
 
-def relay(tensor: torch.Tensor, form: Form, source: int | None = None) -> ShardedTensor:
-    """`tensor` in `form`, unchecked."""
-    move_it = _Relay.apply if tensor.requires_grad and torch.is_grad_enabled() else reshard
-    return padding.carry(tensor, move_it(padding.bare(tensor).resolve_conj().resolve_neg(), form, source))
+def redistribute(tensor: torch.Tensor, meta: TensorMeta, source: int | None = None) -> ShardedTensor:
+    """`tensor` in `meta`, unchecked."""
+    move_it = _Redistribute.apply if tensor.requires_grad and torch.is_grad_enabled() else reshard
+    return padding.carry(tensor, move_it(padding.bare(tensor).resolve_conj().resolve_neg(), meta, source))
 
 
 def full(tensor: ShardedTensor) -> torch.Tensor:
@@ -83,63 +83,63 @@ def full(tensor: ShardedTensor) -> torch.Tensor:
 
 
 @primitive
-def reshard(tensor: torch.Tensor, form: Form, source: int | None) -> ShardedTensor:
-    held = current(tensor._held) if isinstance(tensor, ShardedTensor) else _plain(tensor, form, source)
-    return wrap(_moved(held, form))
+def reshard(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> ShardedTensor:
+    local = current(tensor._local) if isinstance(tensor, ShardedTensor) else _plain(tensor, meta, source)
+    return wrap(_moved(local, meta))
 
 
 @primitive
 def gather(tensor: ShardedTensor) -> torch.Tensor:
-    form = tensor._held.form
-    if form.transport is not DRY:
-        require_shards(form, "full()")
-    held, whole = current(tensor._held), form.layout.gathered()
-    result = _moved(held, dense_form(whole, form.device, form.transport, form.stride))
+    meta = tensor._local.meta
+    if meta.transport is not NO_DATA:
+        require_shards(meta, "full()")
+    local, whole = current(tensor._local), meta.layout.gathered()
+    result = _moved(local, dense_meta(whole, meta.device, meta.transport, meta.stride))
     return result.shards[0] if result.shards else _stand_in(result)
 
 
-def _stand_in(held: Held) -> torch.Tensor:
+def _stand_in(local: LocalShards) -> torch.Tensor:
     """The plain tensor of a run without data: fake under a `FakeTensorMode`, which such a run needs."""
-    form = held.form
+    meta = local.meta
     if not _torch.is_faking():
-        require_shards(form, "full()")
-    tensor = torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device=form.device)
-    for observer in watch.observers():
-        observer.became_plain(held, tensor)
+        require_shards(meta, "full()")
+    tensor = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=meta.device)
+    for observer in observers.active():
+        observer.became_plain(local, tensor)
     return tensor
 
 
-def _moved(held: Held, form: Form) -> Held:
-    layout = held.form.layout
-    if layout.pending and layout.reduced() == form.layout:
-        held = mirror(held, plan(layout, form.layout))  # so that its other uses do not reduce it again
-    return move(held, plan(held.form.layout, form.layout), form, explicit=True)
+def _moved(local: LocalShards, meta: TensorMeta) -> LocalShards:
+    layout = local.meta.layout
+    if layout.pending and layout.reduced() == meta.layout:
+        local = write_through_copy(local, plan(layout, meta.layout))  # so that its other uses do not reduce it again
+    return move(local, plan(local.meta.layout, meta.layout), meta, explicit=True)
 
 
-def _plain(tensor: torch.Tensor, form: Form, source: int | None) -> Held:
-    mesh, transport = form.layout.mesh, form.transport
+def _plain(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> LocalShards:
+    mesh, transport = meta.layout.mesh, meta.transport
     if source is not None:
         mesh = Mesh(1, ranks=[source])
-        tensor = tensor.to(form.device) if transport.positions(mesh) else tensor
+        tensor = tensor.to(meta.device) if transport.positions(mesh) else tensor
     whole = Layout.whole(tensor.shape, mesh, tensor.dtype)
-    return lend(tensor, form_of(whole, tensor.stride(), tensor.device, transport))
+    return replicated_shards(tensor, meta_of(whole, tensor.stride(), tensor.device, transport))
 
 
-class _Relay(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     @staticmethod
-    def forward(tensor: torch.Tensor, form: Form, source: int | None) -> ShardedTensor:
-        return reshard(tensor, form, source)
+    def forward(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> ShardedTensor:
+        return reshard(tensor, meta, source)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
         tensor = inputs[0]
-        ctx.form, ctx.device = tensor._held.form if isinstance(tensor, ShardedTensor) else None, tensor.device
+        ctx.meta, ctx.device = tensor._local.meta if isinstance(tensor, ShardedTensor) else None, tensor.device
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if ctx.form is None:
+        if ctx.meta is None:
             return (full(grad) if isinstance(grad, ShardedTensor) else grad).to(ctx.device), None, None
-        return _as_gradient_of(ctx.form, grad), None, None
+        return _as_gradient_of(ctx.meta, grad), None, None
 
 
 class _Full(torch.autograd.Function):
@@ -149,18 +149,18 @@ class _Full(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        ctx.form = inputs[0]._held.form
+        ctx.meta = inputs[0]._local.meta
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _as_gradient_of(ctx.form, grad)
+        return _as_gradient_of(ctx.meta, grad)
 
 
-def _as_gradient_of(form: Form, grad: torch.Tensor) -> ShardedTensor:
-    """`grad`, cut as `form` is. A sum that is pending over other axes is left for whoever needs it."""
-    layout, transport = form.layout.reduced(), form.transport
+def _as_gradient_of(meta: TensorMeta, grad: torch.Tensor) -> ShardedTensor:
+    """`grad`, cut as `meta` is. A sum that is pending over other axes is left for whoever needs it."""
+    layout, transport = meta.layout.reduced(), meta.transport
     if isinstance(grad, ShardedTensor):
-        transport = DRY if grad._held.form.transport is DRY else transport
+        transport = NO_DATA if grad._local.meta.transport is NO_DATA else transport
         if grad.mesh == layout.mesh:
             layout = layout.with_pending(set(grad.sharding.pending) - set(layout.split_axes), grad.sharding.reduction)
-    return relay(grad, dense_form(layout, form.device, transport, form.stride))
+    return redistribute(grad, dense_meta(layout, meta.device, transport, meta.stride))

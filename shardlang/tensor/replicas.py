@@ -14,19 +14,29 @@ import torch
 
 from shardlang import _torch
 from shardlang.rules.call import Call
-from shardlang.rules.determinism import can_be_deterministic
 from shardlang.rules.strategy import Strategy
+from shardlang.rules.table import TABLE, Determinism
 from shardlang.runtime.reductions import identity
-from shardlang.tensor.actions import compute
-from shardlang.tensor.held import Form
+from shardlang.tensor.actions import Argument, LocalCall, Task, compute
+from shardlang.tensor.local_shards import TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.task import LocalCall, Slot, Task
+
+
+def _determinism(call: Call) -> Determinism:
+    if call.on_gpu and not _torch.aten_name(call.op):  # a custom op's kernels are unknown
+        return Determinism.ON_REQUEST
+    return TABLE.lookup(call.op).determinism(call)
+
+
+def always_varies(call: Call) -> bool:
+    """Whether the call may give other bits on each rank, whatever PyTorch is asked."""
+    return _determinism(call) is Determinism.NEVER
 
 
 def must_be_deterministic(call: Call, strategy: Strategy) -> bool:
     """Whether several ranks do the same work, and could disagree."""
     mesh, placement = call.operands[0].layout.mesh, strategy.placement
-    return can_be_deterministic(call) and mesh.count(placement.axes if placement else ()) < mesh.size
+    return _determinism(call) is Determinism.ON_REQUEST and mesh.count(placement.axes if placement else ()) < mesh.size
 
 
 def deterministically(warn_only: bool, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -38,20 +48,20 @@ def deterministically(warn_only: bool, fn: Callable[..., Any], /, *args: Any, **
 
 def from_first_replica(tensor: ShardedTensor) -> ShardedTensor:
     """The same value as a pending sum, of the first replica's data and zeros. Reducing it makes equal replicas."""
-    held = tensor._held
-    if not held.form.layout.replica_axes:
+    local = tensor._local
+    if not local.meta.layout.replica_axes:
         return tensor
-    return wrap(compute(_keeping_first(held.form), [held])[0])
+    return wrap(compute(_keeping_first(local.meta), [local])[0])
 
 
 @functools.lru_cache(maxsize=1024)
-def _keeping_first(form: Form) -> Task:
-    layout = form.layout
+def _keeping_first(meta: TensorMeta) -> Task:
+    layout = meta.layout
 
-    def local(position: int) -> LocalCall:
+    def call_at(position: int) -> LocalCall:
         if any(layout.mesh.coords(position)[axis] for axis in layout.replica_axes):
-            return LocalCall(torch.ops.aten.full_like.default, (Slot(0), identity(layout.reduction, layout.dtype)))
-        return LocalCall(torch.ops.aten.alias.default, (Slot(0),))
+            return LocalCall(torch.ops.aten.full_like.default, (Argument(0), identity(layout.reduction, layout.dtype)))
+        return LocalCall(torch.ops.aten.alias.default, (Argument(0),))
 
     pending = layout.with_pending(layout.pending + layout.replica_axes, layout.reduction)
-    return Task("first_replica", local, (form.with_layout(pending),))
+    return Task("first_replica", call_at, (meta.with_layout(pending),))

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardlang import _torch
 from shardlang.graph.scopes import Scope, Scopes
-from shardlang.tensor.modules import named_tensors
+from shardlang.nn.modules import named_tensors
 from shardlang.tensor.sharded import ShardedTensor
 from shardlang.testing.closeness import difference, weights_for, whole
 

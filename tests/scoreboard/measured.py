@@ -11,7 +11,7 @@ import torch
 import shardlang as sl
 from scoreboard.cases import Costs
 from shardlang.tensor.factories import abstract
-from shardlang.tensor.held import Held
+from shardlang.tensor.local_shards import LocalShards
 
 
 def eager(case):
@@ -101,26 +101,26 @@ class _Memory:
 
     def __init__(self, model):
         self.model, self.events, self.peak = model, [], 0
-        self.by_shards, self.by_clock = {}, weakref.WeakKeyDictionary()
+        self.by_shards, self.by_memory = {}, weakref.WeakKeyDictionary()
 
     def __enter__(self):
-        made = Held.__init__
+        made = LocalShards.__init__
 
-        def counted(held, form, shards, clock=None, *args, **kwargs):
-            made(held, form, shards, clock, *args, **kwargs)
-            self._count(held, clock is None)
+        def counted(local, meta, shards, memory=None, *args, **kwargs):
+            made(local, meta, shards, memory, *args, **kwargs)
+            self._count(local, memory is None)
 
-        self.patch = mock.patch.object(Held, "__init__", counted)
+        self.patch = mock.patch.object(LocalShards, "__init__", counted)
         self.patch.start()
         return self
 
-    def _count(self, held, may_be_new):
+    def _count(self, local, may_be_new):
         """Tensors share memory if they share a clock or a list of shards."""
-        memory = self.by_clock.get(held.clock) or self.by_shards.get(id(held.shards), [None])[0]
-        memory = memory or SimpleNamespace(users=0, nbytes=held.form.layout.nbytes * may_be_new)
-        self.by_clock[held.clock], self.by_shards[id(held.shards)] = memory, (memory, held.shards)
+        memory = self.by_memory.get(local.memory) or self.by_shards.get(id(local.shards), [None])[0]
+        memory = memory or SimpleNamespace(users=0, nbytes=local.meta.layout.nbytes * may_be_new)
+        self.by_memory[local.memory], self.by_shards[id(local.shards)] = memory, (memory, local.shards)
         self._change(memory, 1)
-        weakref.finalize(held, self._change, memory, -1)
+        weakref.finalize(local, self._change, memory, -1)
 
     def _change(self, memory, users):
         memory.users += users
@@ -129,6 +129,6 @@ class _Memory:
 
     def __exit__(self, *error):
         self.patch.stop()
-        gradients = {id(self.by_clock[p.grad._held.clock]) for p in self.model.parameters() if p.grad is not None}
+        gradients = {id(self.by_memory[p.grad._local.memory]) for p in self.model.parameters() if p.grad is not None}
         changes = (change for memory, change in self.events if memory not in gradients)
         self.peak = max(itertools.accumulate(changes))

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from second_device.runtime import AWAY, runtime
-from shardlang.tensor.kernels import recurrent
+from shardlang.ops import recurrent
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 TAKE_CPU_INDICES = {aten.index, aten._index_put_impl_}

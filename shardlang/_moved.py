@@ -1,0 +1,4 @@
+"""x"""
+
+
+def install() -> None: ...

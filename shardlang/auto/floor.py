@@ -1,0 +1,108 @@
+"""What a standard recipe costs at the least, worked out from its layouts alone, with no program lowered.
+
+The time is that of the step's arithmetic, shared evenly; the optimizer; and the collectives that each product with a
+weight cannot avoid under `rules.choice`. The memory is that of the weights, their gradients and the optimizer's state.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import fx
+
+from shardlang import _torch
+from shardlang.auto.naming import neutral_name
+from shardlang.auto.sample import Figures, Sample
+from shardlang.auto.step import streaming_seconds
+from shardlang.core.cuts import Factor, axes_of
+from shardlang.core.layout import Layout
+from shardlang.jit.simplify import zeros
+from shardlang.jit.traces import operands_of
+from shardlang.nn.modules import role_of
+from shardlang.plans.planner import plan
+from shardlang.rules.schemas import is_view
+from shardlang.rules.table import TABLE
+from shardlang.tensor.local_shards import TensorMeta
+
+SHARE = 0.9  # of the time, since `jit` drops some ops and merges some moves
+
+
+class _Product(NamedTuple):
+    """A forward product of an activation and a weight. The activation and the result are matrices, and whole."""
+
+    weight: fx.Node
+    contracted: int  # the weight's dimension that is summed over
+    activation: Layout
+    result: Layout
+
+
+class Floor:
+    def __init__(self, sample: Sample) -> None:
+        self.sample, step = sample, sample.step
+        self._compute_seconds = 0.0
+        self._products: collections.Counter[_Product] = collections.Counter()
+        zero = zeros(step.trace, sorted(step.trace.tangents)[1:])
+        for node in step.trace.graph.nodes:
+            if node.op != "call_function" or node in zero or is_view(node.target) or not node.meta.get("results"):
+                continue
+            likes = [tensor.meta["like"] for tensor in operands_of(node) + node.meta["results"]]
+            if isinstance(node.target, _torch.OpOverload) and all(isinstance(like, TensorMeta) for like in likes):
+                repeats = sample.repeats(node.meta["scope"].module)
+                work = TABLE.lookup(node.target).work([like.layout for like in likes])
+                self._compute_seconds += repeats * step.hardware.seconds(work)
+                if product := self._product(node):
+                    self._products[product] += repeats
+
+    def of(self, layouts: Mapping[fx.Node, Layout]) -> Figures:
+        """`layouts` has each of the step's own tensors and inputs."""
+        step, repeats = self.sample.step, self.sample.repeats
+        parameters = {name: layouts[node] for name, node in step.owned.items() if node.meta["parameter"]}
+        role = role_of(parameters, step.mesh, None)
+        data = {axis for node in step.inputs.values() for axis in _row_axes(layouts[node])} - role.tensor
+        slowest_first = sorted(data, key=lambda axis: step.mesh.links[axis].bandwidth)
+        seconds = self._compute_seconds / step.mesh.count({a for x in layouts.values() for a in x.split_axes})
+        for product, count in self._products.items():
+            seconds += count * self._sending_seconds(product, layouts[product.weight], slowest_first, role.tensor)
+        trained = sum(repeats(name) * layouts[node].nbytes for name, node in step.owned.items() if node in step.trained)
+        state = sum(repeats(name) * step.state_bytes(node, layouts[node]) for name, node in step.owned.items())
+        return Figures(SHARE * (seconds + step.hardware.update_seconds(trained)), state)
+
+    def _sending_seconds(self, product: _Product, weight: Layout, data: list[int], tensor: frozenset[int]) -> float:
+        step, seconds = self.sample.step, 0.0
+        if summed := tensor.intersection(axes_of(weight.cuts[product.contracted])):
+            # In training, backward sends as much again. Without it, the sum may be only scattered.
+            result = _rows(product.result, data)
+            seconds += plan(result.with_pending(summed), result).seconds * (1 if step.trained else 0.5)
+        if product.weight not in step.trained:
+            return seconds
+        used = weight.without(data)
+
+        def gradient_seconds(count: int) -> float:
+            """Over the `count` slowest axes, the operands of the gradient's product are gathered instead."""
+            rest = data[count:]
+            smaller = min(product.activation, product.result, key=lambda layout: layout.nbytes)
+            gather = plan(_rows(smaller, rest + data[:count]), _rows(smaller, rest))
+            reduce = plan(used.with_pending(rest), weight)
+            return streaming_seconds(reduce) + streaming_seconds(gather) / step.mesh.count(tensor)
+
+        return seconds + plan(weight, used).seconds + min(map(gradient_seconds, range(len(data) + 1)))
+
+    def _product(self, node: fx.Node) -> _Product | None:
+        if node.meta["backward"] or neutral_name(node.target) not in ("mm", "addmm"):
+            return None
+        activation, weight = operands_of(node)[-2:]
+        transposed = neutral_name(weight.target) == "t"
+        weight = operands_of(weight)[0] if transposed else weight
+        if not weight.meta.get("parameter") or weight not in self.sample.step.owned.values():
+            return None
+        return _Product(weight, int(transposed), activation.meta["like"].layout, node.meta["like"].layout)
+
+
+def _row_axes(layout: Layout) -> tuple[int, ...]:
+    return axes_of(layout.cuts[0]) if layout.ndim and layout.shape[0] > 1 else ()
+
+
+def _rows(matrix: Layout, axes: list[int]) -> Layout:
+    return matrix.with_cuts([(Factor(matrix.shape[0], tuple(axes)),), matrix.cuts[1]])

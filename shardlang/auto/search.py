@@ -1,0 +1,173 @@
+"""`auto_shard` and `price`."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+from torch import fx, nn
+
+from shardlang.auto import files, solver
+from shardlang.auto.descent import Point, searcher
+from shardlang.auto.naming import folded, neutral_name, node_names
+from shardlang.auto.sample import Sample
+from shardlang.auto.solution import Solution
+from shardlang.auto.space import Space
+from shardlang.auto.standard import Recipe, best_of
+from shardlang.auto.step import TracedStep, checked
+from shardlang.core.errors import ShardingError
+from shardlang.core.layout import Layout
+from shardlang.core.mesh import Mesh
+from shardlang.core.reading import read_bytes
+from shardlang.core.spec import Spec
+from shardlang.core.units import format_bytes
+from shardlang.graph.garbage import without_collection
+from shardlang.jit.policies import OpLayouts
+from shardlang.nn.modules import Axes, tied_names
+from shardlang.rules.costs import Hardware
+from shardlang.runtime.job import runs_here, transport_for
+
+Specs = Mapping[Any, Spec | str]
+ROUNDS = 4  # of solving, for the linear model of memory to meet the program's true peak
+QUIET_SECONDS = 2.0
+
+
+@without_collection()
+def auto_shard(
+    module: nn.Module,
+    args: Any,
+    mesh: Mesh,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    memory: int | float | str | None = None,
+    pins: Specs | None = None,
+    inputs: Specs | None = None,
+    outputs: Specs | None = None,
+    training: bool = True,
+    hardware: Hardware | None = None,
+    time_limit: float = 60,
+    progress: bool | None = None,
+) -> Solution:
+    """The fastest specs for `module(*args, **kwargs)` on `mesh` that take at most `memory` bytes a rank.
+
+    `pins` fixes parameters by pattern, and `inputs` and `outputs` fix tensors by position or key. An input
+    that is already sharded is pinned. Progress goes to stderr: by default, once the search is slow.
+    """
+    solver.require_scipy()
+    budget, say = None if memory is None else read_bytes(memory), _reporter(progress)
+    say("tracing the model")
+    step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware())
+    base = Solution(mesh, {}, outputs=checked(outputs or {}, step.outputs, "output"))
+    base.policy(step.trace)
+    pinned = step.layouts(pins or {}, inputs or {})
+    say(f"pricing the strategies of {len(step.trace.graph.nodes):,} ops")
+    search = searcher(Space(step, pinned), time_limit)
+
+    def attempt(allowed: float | None) -> tuple[Solution, Point]:
+        say("searching" + (f" within {format_bytes(allowed)}" if allowed else ""))
+        if (point := search(allowed)) is None:
+            raise ShardingError(f"the search found no specs in {time_limit:.3g} s: raise time_limit, or pin some specs")
+        layouts, choices = point.problem.layouts(point.chosen), point.problem.choices(point.chosen)
+        found = _priced(step, _stated(step, base, layouts, choices))
+        say(str(found).splitlines()[0])
+        return found, point
+
+    def price_recipe(recipe: Recipe) -> Solution:
+        return _priced(step, attrs.evolve(_stated(step, base, recipe.layouts(step) | pinned, {}), nodes=None))
+
+    solution = _within(budget, attempt)
+    say("comparing with the standard recipes")
+    sample = Sample(step, pinned)
+    base.policy(sample.step.trace)
+    solution = best_of(solution, sample, budget, price_recipe)
+    if budget is not None and solution.peak > budget:
+        raise ShardingError(
+            f"no specs fit the model in {format_bytes(budget)} a rank on {mesh}: "
+            f"the smallest budget that does is {solution.peak} bytes ({format_bytes(solution.peak)}).\n"
+            "  Raise memory, or use more ranks or a smaller batch."
+        )
+    if runs_here(mesh):  # a time limit can stop the ranks at different answers
+        text = transport_for(mesh).broadcast(mesh, "auto_shard", solution.text())
+        if text != solution.text():
+            first = Solution(**files.read(text, "the first rank's solution", mesh))
+            solution = attrs.evolve(first, graph=_priced(step, first).graph)
+    return solution
+
+
+@without_collection()
+def price(
+    module: nn.Module,
+    args: Any,
+    mesh: Mesh,
+    specs: Specs | Solution,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    inputs: Specs | None = None,
+    training: bool = True,
+    hardware: Hardware | None = None,
+    fully_sharded: Axes | None = None,
+) -> Solution:
+    """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated.
+
+    `fully_sharded` names the mesh axes that only store weights, as in `shard_module`. It replaces a solution's own.
+    """
+    step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware())
+    given = specs if isinstance(specs, Solution) else Solution(mesh, specs)
+    if fully_sharded is not None:
+        given = attrs.evolve(given, mesh=mesh, fully_sharded=fully_sharded)
+    named = step.given | given.inputs | dict(checked(inputs or {}, step.inputs, "input"))
+    return _priced(step, attrs.evolve(given, mesh=mesh, inputs=named, gap=None))
+
+
+def _within(budget: int | None, attempt: Callable[[float | None], tuple[Solution, Point]]) -> Solution:
+    """Search, and tighten the model's budget by as much as the true peak is over. The last try takes the least."""
+    solution, point = attempt(budget)
+    bound = point.bound  # what later tries prove holds only for their tighter budgets
+    allowed: float = budget or 0
+    for remaining in reversed(range(ROUNDS - 1)):
+        if budget is None or solution.peak <= budget or allowed <= 0:
+            break
+        tighter = point.memory - (solution.peak - budget) - budget / 100
+        allowed = max(tighter, 0) if remaining and point.memory <= allowed else 0
+        solution, point = attempt(allowed)
+    return attrs.evolve(solution, gap=None if bound is None else max(point.seconds - bound, 0) / (point.seconds or 1))
+
+
+def _stated(
+    step: TracedStep, base: Solution, layouts: Mapping[fx.Node, Layout], choices: Mapping[fx.Node, OpLayouts]
+) -> Solution:
+    """The layouts and choices by name, with repeated blocks folded."""
+    exact = {name: str(layouts[node].spec) for name, node in step.owned.items()}
+    specs = folded({glob.escape(name): spec for name, spec in exact.items()}, map(glob.escape, exact))
+    aliases = tied_names(step.module)
+    for name, spec in exact.items():  # a * may also match a longer path
+        if next(specs[p] for p in specs if any(fnmatch.fnmatchcase(alias, p) for alias in aliases[name])) != spec:
+            specs = {glob.escape(name): spec} | {p: s for p, s in specs.items() if p != glob.escape(name)}
+    names, texts = node_names(step.trace), {}
+    for node, choice in choices.items():
+        shared = {"attention": 3, "attention_backward": 4}.get(neutral_name(node.target))  # by all devices' kernels
+        texts[names[node]] = files.write_node(choice.inputs[:shared], choice.outputs)
+    inputs = {name: layouts[node].spec for name, node in step.inputs.items()}
+    return attrs.evolve(base, specs=specs, inputs=inputs, nodes=folded(texts, names.values()))
+
+
+def _priced(step: TracedStep, solution: Solution) -> Solution:
+    layouts = step.layouts(solution.specs, solution.inputs)
+    estimate, graph = step.price(layouts, solution.policy(step.trace), solution.fully_sharded)
+    return attrs.evolve(solution, estimate=estimate, graph=graph)
+
+
+def _reporter(progress: bool | None) -> Callable[[str], None]:
+    began = time.monotonic()
+
+    def say(text: str) -> None:
+        elapsed = time.monotonic() - began
+        if progress or (progress is None and elapsed > QUIET_SECONDS):
+            print(f"auto_shard, {elapsed:4.1f} s: {text}", file=sys.stderr, flush=True)
+
+    return say

@@ -1,0 +1,1 @@
+"""`save` and `load`: checkpoint folders and safetensors files."""

@@ -1,0 +1,108 @@
+"""Pure passes that spare a program new memory. They change no value and no message, so they run last."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.jit.program import Compute, Emit, Instruction, Program, Value
+from shardlang.ops.embedding import add_rows, add_rows_
+from shardlang.tensor.actions import Argument, LocalCall, Task
+from shardlang.tensor.local_shards import TensorMeta
+
+aten = torch.ops.aten
+_IN_PLACE: dict[Any, Any] = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.sub.Tensor: aten.sub_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.div.Tensor: aten.div_.Tensor,
+    aten.exp.default: aten.exp_.default,
+    aten.tanh.default: aten.tanh_.default,
+    aten.neg.default: aten.neg_.default,
+    add_rows: add_rows_,
+}
+
+
+def spare_memory(program: Program) -> Program:
+    return overwrite_operands(join_table_gradients(program))
+
+
+def join_table_gradients(program: Program) -> Program:
+    """Add an embedding's gradient to another, as tied weights do, without first making a table of zeros for it."""
+    uses = collections.Counter([*program.outputs, *(value for step in program.body for value in step.reads)])
+    written = program.written()
+    tables = {
+        step.makes[0]: step
+        for step in program.body
+        if _runs(step, aten.embedding_dense_backward.default)
+        and uses[step.makes[0]] == 1
+        and written.isdisjoint(value.memory for value in step.reads)
+        and _is_sparse(step)
+    }
+    body: list[Instruction] = []
+    for step in program.body:
+        terms = step.reads if _runs(step, aten.add.Tensor) and not step.scalars else ()  # type: ignore[attr-defined]
+        if (
+            len(terms) == 2
+            and terms[0].like is terms[1].like is step.makes[0].like
+            and not tables.keys().isdisjoint(terms)
+        ):
+            other, rows = terms if terms[1] in tables else terms[::-1]
+            lookup: Any = tables[rows]
+            body.remove(lookup)
+            task = Task("add_rows", functools.partial(_adding_rows, lookup.task), lookup.task.metas)
+            step = Compute((other, *lookup.reads), step.makes, task, (), node=step.node)
+        body.append(step)
+    return attrs.evolve(program, body=tuple(body))
+
+
+def _runs(step: Instruction, op: Any) -> bool:
+    return isinstance(step, Compute) and step.task.op is op
+
+
+def _is_sparse(lookup: Instruction) -> bool:
+    """Whether every rank has a part in it, and far fewer ids than rows."""
+    grad, table = lookup.reads[0].like, lookup.makes[0].like
+    if not (isinstance(grad, TensorMeta) and isinstance(table, TensorMeta)):
+        return False
+    return grad.layout.counts().min() > 0 and 2 * grad.layout.counts().max() <= table.layout.counts().min()
+
+
+def _adding_rows(lookup: Task, position: int) -> LocalCall:
+    rows, options = lookup.metas[0].layout.holdings(position)[0], lookup.call_at(position).args[-2:]
+    return LocalCall(add_rows, (Argument(0), Argument(1), Argument(2), rows, *options))
+
+
+def overwrite_operands(program: Program) -> Program:
+    """Let arithmetic overwrite an operand that the program made and no longer needs."""
+    last = {value.memory: place for place, step in enumerate(program.body) for value in step.reads}
+    own = {v for step in program.body if isinstance(step, Compute) and not step.task.unchecked for v in step.makes}
+    own -= {value.memory for value in program.inputs + program.outputs}
+    own -= {step.reads[0].memory for step in program.body if isinstance(step, Emit)}
+    own -= {transfer.reads[0].memory for transfer in program.transfers() if transfer.borrow}  # its result may alias it
+
+    def is_spare(value: Value, place: int) -> bool:
+        return value.memory in own and last[value.memory] == place and value.nbytes == value.memory.nbytes
+
+    body = []
+    for place, step in enumerate(program.body):
+        if isinstance(step, Compute) and step.reads and len(step.makes) == 1:
+            first, *others = step.reads
+            alone = all(other.memory is not first.memory for other in others)
+            if alone and first.like is step.makes[0].like and is_spare(first, place):
+                step = attrs.evolve(
+                    step, task=attrs.evolve(step.task, call_at=functools.partial(_in_place, step.task.call_at))
+                )
+        body.append(step)
+    return attrs.evolve(program, body=tuple(body))
+
+
+def _in_place(call_at: Callable[[int], LocalCall], position: int) -> LocalCall:
+    call = call_at(position)
+    writable = call.fn in _IN_PLACE and isinstance(call.args[0], Argument) and call.args[0].number == 0
+    return call._replace(fn=_IN_PLACE[call.fn]) if writable else call

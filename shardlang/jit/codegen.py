@@ -1,0 +1,181 @@
+"""A program as a Python function of this process's shards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+from shardlang import _torch
+from shardlang.jit.program import (
+    Compute,
+    Draw,
+    Emit,
+    Instruction,
+    Plain,
+    Program,
+    Reshard,
+    StartBucket,
+    Unwrap,
+    Value,
+    WaitBucket,
+)
+from shardlang.rules.call import leaves
+from shardlang.runtime.interpreter import InFlightMoves, Move
+from shardlang.runtime.transport import NO_DATA, Shards
+from shardlang.tensor import checks
+from shardlang.tensor.actions import Argument, LocalCall, fitted
+from shardlang.tensor.local_shards import TensorMeta, in_order, meta_of
+from shardlang.tensor.random_keys import draw_key
+from shardlang.tensor.sharded import require_shards
+
+
+def real(meta: TensorMeta) -> TensorMeta:
+    """The form of a traced tensor when the program runs."""
+    return meta.on(checks.transport(meta.layout.mesh))
+
+
+def generate(program: Program, compiler: Callable[[Any], Any] | None) -> Callable[..., list[Any]]:
+    """`run(inputs, emit)`: from a flat list of shards, which it empties, to another.
+
+    A `compiler` is given a function for each stretch of aten calls.
+    """
+    writer = _Writer(program, compiler is None)
+    rows = [writer.row(step, dead) for step, dead in zip(program.body, program.last_uses(), strict=True)]
+    lines = [f"[{writer.listed(program.inputs)}] = inputs", "inputs.clear()"]
+    for compiled, group in itertools.groupby(rows, lambda row: compiler is not None and row.aten):
+        stretch = list(group)
+        lines += writer.compiled(stretch, compiler) if compiled else [line for row in stretch for line in row.lines]
+    return writer.function("inputs, emit", [*lines, f"return [{writer.listed(program.outputs)}]"])
+
+
+class _Row(NamedTuple):
+    step: Instruction
+    dead: list[Value]
+    lines: list[str]
+    aten: bool  # whether it only calls aten ops
+
+
+@attrs.frozen
+class _Bucket:
+    transfers: Sequence[Reshard]
+    metas: list[TensorMeta]
+
+    def start(self, *shards: Shards, into: Shards | None = None) -> InFlightMoves:
+        rows = zip(self.transfers, shards, self.metas, strict=True)
+        return InFlightMoves(
+            self.metas[0].transport, [Move(t.plan, s, meta.device, into, t.borrow) for t, s, meta in rows]
+        )
+
+    def wait(self, flight: InFlightMoves) -> Shards:
+        rows = zip(self.transfers, flight.wait(), self.metas, strict=True)
+        return [shard for transfer, shards, meta in rows for shard in fitted(shards, meta, transfer.borrow)]
+
+
+class _Writer:
+    def __init__(self, program: Program, bare: bool) -> None:
+        self.numbers, self.bare = program.numbers(), bare
+        self.constants: dict[str, Any] = {"in_order": in_order, "leaves": leaves}
+
+    def names(self, value: Value, count: int = 1) -> list[str]:
+        """A variable for each shard. A plain tensor stands for `count` of them."""
+        if isinstance(value.like, TensorMeta):
+            return [f"v{self.numbers[value]}_{position}" for position in real(value.like).positions]
+        return [f"v{self.numbers[value]}"] * count
+
+    def listed(self, values: Sequence[Value], count: int = 1) -> str:
+        return ", ".join(name for value in values for name in self.names(value, count))
+
+    def constant(self, value: Any) -> str:
+        self.constants[name := f"c{len(self.constants)}"] = value
+        return name
+
+    def function(self, parameters: str, lines: list[str]) -> Any:
+        exec(compile("\n    ".join([f"def run({parameters}):", *lines]), "<shardlang program>", "exec"), self.constants)
+        return self.constants["run"]
+
+    def row(self, step: Instruction, dead: list[Value]) -> _Row:
+        calls: list[LocalCall] = []
+        lines = list(self._lines(step, calls))
+        lines += [f"del {names}" for names in [self.listed(dead)] if names]
+        return _Row(step, dead, lines, bool(calls) and all(isinstance(c.fn, _torch.OpOverload) for c in calls))
+
+    def compiled(self, rows: list[_Row], compiler: Any) -> list[str]:
+        made, dead = [v for row in rows for v in row.step.makes], {v for row in rows for v in row.dead}
+        given = list(dict.fromkeys(v for row in rows for v in row.step.reads if v not in made))
+        kept, freed = self.listed([v for v in made if v not in dead]), self.listed([v for v in given if v in dead])
+        part = self.function(self.listed(given), [*(line for row in rows for line in row.lines), f"return [{kept}]"])
+        return [f"[{kept}] = {self.constant(compiler(part))}({self.listed(given)})"] + [f"del {freed}"] * bool(freed)
+
+    def _lines(self, step: Instruction, calls: list[LocalCall]) -> Iterator[str]:
+        made = self.listed(step.makes)
+        match step:
+            case Compute():
+                yield from self._compute(step, calls)
+            case Plain():
+                calls += [step.call] * (torch.Tag.nondeterministic_seeded not in step.call.fn.tags)
+                slots, names = ([self.listed([v]) for v in values] for values in (step.reads, step.makes))
+                yield from self._call(step.call, slots, names, step.picks)
+            case StartBucket():
+                yield f"{made} = {self._bucket(step.transfers)}.start({self._sources(step.transfers)})"
+            case WaitBucket():
+                yield f"[{made}] = {self._bucket(step.transfers)}.wait({self.listed(step.reads[:1])})"
+            case Reshard() if step.writes:
+                into = self.listed(
+                    step.reads[1:], len(checks.transport(step.plan.dst.mesh).positions(step.plan.dst.mesh))
+                )
+                yield f"{self._bucket([step])}.start({self._sources([step])}, into=[{into}]).wait()"
+            case Reshard() if step.borrow and not step.plan.steps and step.reads[0].like is step.makes[0].like:
+                yield f"[{made}] = [{self.listed(step.reads)}]"
+            case Reshard():
+                bucket = self._bucket([step])
+                yield f"[{made}] = {bucket}.wait({bucket}.start({self._sources([step])}))"
+            case Unwrap():
+                require_shards(real(step.reads[0].like), "full()")  # type: ignore[arg-type]
+                yield f"{made} = {self.names(step.reads[0])[0]}"
+            case Draw():
+                draw = LocalCall(draw_key, (real(step.meta), step.generator, step.steady))
+                yield f"{made} = {draw.source((), self.constants)}"
+            case Emit():
+                yield f"emit({step.index}, [{self.listed(step.reads)}])"
+
+    def _compute(self, step: Compute, calls: list[LocalCall]) -> Iterator[str]:
+        task, metas = step.task, [v.like for v in step.makes + step.reads if isinstance(v.like, TensorMeta)]
+        positions = real(metas[0]).positions
+        reads = [self.names(value, len(positions)) for value in step.reads]
+        operands = sum(value.like is not None for value in step.reads)
+        for i, position in enumerate(positions):
+            scalars = [reads[s.number][i] if isinstance(s, Argument) else self.constant(s) for s in step.scalars]
+            names = [self.names(value)[i] for value in step.makes]
+            calls.append(task.call_at(position))
+            yield from self._call(calls[-1], [column[i] for column in reads[:operands]] + scalars, names, task.picks)
+            for n, (name, meta) in enumerate(zip(names, task.metas, strict=True)):
+                stride = real(meta).local_strides[i]
+                if task.offsets is None and n not in task.unchecked and stride and 0 not in meta.shape:
+                    yield f"if {name}.stride() != {stride}: {name} = in_order({name}, {stride})"
+
+    def _call(
+        self, call: LocalCall, slots: list[str], names: list[str], picks: tuple[int, ...] | None
+    ) -> Iterator[str]:
+        source = call.source(slots, self.constants, self.bare)
+        if not picks:
+            yield f"{names[0]} = {source}" if picks is None else source
+            return
+        returns = _torch.schema(call.fn).returns if isinstance(call.fn, _torch.OpOverload) else ()
+        flat = len(returns) == 1 or (returns and not any("List" in str(result.type) for result in returns))
+        yield f"r = {source}" if flat else f"r = list(leaves({source}))"
+        yield "; ".join([*(f"{name} = r[{pick}]" for name, pick in zip(names, picks, strict=True)), "del r"])
+
+    def _bucket(self, transfers: Sequence[Reshard]) -> str:
+        ends: list[Any] = [(t.makes or t.reads[1:])[0].like for t in transfers]
+        pairs = zip(transfers, ends, strict=True)
+        return self.constant(
+            _Bucket(transfers, [real(meta_of(t.plan.dst, e.stride, e.device, NO_DATA)) for t, e in pairs])
+        )
+
+    def _sources(self, transfers: Sequence[Reshard]) -> str:
+        counts = [len(checks.transport(t.plan.src.mesh).positions(t.plan.src.mesh)) for t in transfers]
+        return ", ".join(f"[{self.listed(t.reads[:1], count)}]" for t, count in zip(transfers, counts, strict=True))

@@ -1,0 +1,1 @@
+"""Modules: sharding their parameters, and their state dicts."""

@@ -1,0 +1,156 @@
+"""`shard_module`: shard a module's parameters and buffers by patterns of their names."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+import torch
+from torch import nn
+
+from shardlang.core.cuts import axes_of
+from shardlang.core.errors import ShardingError
+from shardlang.core.layout import Layout
+from shardlang.core.mesh import Mesh
+from shardlang.core.spec import Spec
+from shardlang.rules.traits import NO_TRAITS, Role, Traits
+from shardlang.tensor import checks
+from shardlang.tensor.local_shards import TensorMeta
+from shardlang.tensor.placing import meta_for, redistribute
+from shardlang.tensor.sharded import ShardedTensor, own_attributes
+
+M = TypeVar("M", bound=nn.Module)
+Axes: TypeAlias = int | str | Sequence[int | str]
+
+
+def shard_module(
+    module: M,
+    specs: Mapping[str, Spec | str],
+    mesh: Mesh,
+    *,
+    source: int | None = None,
+    fully_sharded: Axes | None = None,
+) -> M:
+    """Shard `module`'s parameters and buffers in place, and return it. Make optimizers afterwards.
+
+    `specs` maps `fnmatch` patterns of names to specs. The first match wins, and the rest is replicated.
+    Tied parameters stay one parameter. With `source`, that rank's weights are sent to the others.
+
+    `fully_sharded` names the mesh axes that only store weights: over those a weight is gathered for each use, and
+    over the rest it stays. By default they are the axes that split only first dimensions, or every norm's weight.
+    """
+    metas = _metas(module, specs, mesh, source)
+    traits = traits_of(module, {name: meta.layout for name, meta in metas.items()}, mesh, fully_sharded)
+    metas = {name: meta.with_traits(traits[name]) for name, meta in metas.items()}
+    tensors = dict(named_tensors(module))
+    plain = {
+        name: (tensors[name], meta.layout)
+        for name, meta in metas.items()
+        if not isinstance(tensors[name], ShardedTensor)
+    }
+    if plain and source is None:
+        checks.same_data(plain, checks.transport(mesh), once=False)
+    del plain
+    for name, aliases in tied_names(module).items():
+        old = tensors[name]
+        new: torch.Tensor = redistribute(old.detach(), metas[name], None if isinstance(old, ShardedTensor) else source)
+        new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+        new.__dict__.update(own_attributes(old), _shardlang_name=name)
+        if isinstance(old, nn.Parameter) and old.grad is not None:
+            new.grad = old.grad
+        for alias in aliases:
+            path, _, attribute = alias.rpartition(".")
+            setattr(module.get_submodule(path), attribute, new)
+            del tensors[alias]  # so that only one whole weight at a time outlives its shards
+    return module
+
+
+def traits_of(
+    module: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh, fully_sharded: Axes | None
+) -> dict[str, Traits]:
+    """For each tensor, under its first name. A buffer counts as a weight if it is split."""
+    parameters = {name: layouts[name] for name, _ in module.named_parameters() if name in layouts}
+    role, names = role_of(parameters, mesh, fully_sharded), tied_names(module)
+    return {
+        name: Traits(role._replace(tied=len(names[name]) > 1)) if name in parameters or layout.split_axes else NO_TRAITS
+        for name, layout in layouts.items()
+    }
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every parameter and buffer, under each of its names."""
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+
+
+def tied_names(module: nn.Module) -> dict[str, list[str]]:
+    """All the names of each tensor, under the first of them."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in named_tensors(module):
+        names.setdefault(id(tensor), []).append(name)
+    return {aliases[0]: aliases for aliases in names.values()}
+
+
+def first_matches(module: nn.Module, specs: Mapping[str, Spec | str]) -> dict[str, Spec | str]:
+    """The spec of each of `module`'s tensors that a pattern matches, under its first name."""
+    if not isinstance(module, nn.Module) or not isinstance(specs, Mapping):
+        raise TypeError('shard_module takes a module, a dict such as {"*.weight": "S0R"}, and a mesh')
+    tensors = dict(named_tensors(module))
+    matches = {p: {p} if p in tensors else {n for n in tensors if fnmatch.fnmatchcase(n, p)} for p in specs}
+    for pattern, names in matches.items():
+        if not names:
+            close = difflib.get_close_matches(pattern, tensors, n=3, cutoff=0) or ["none: it has no tensors"]
+            raise ShardingError(
+                f'pattern "{pattern}" matches no parameter or buffer of {type(module).__name__}.\n'
+                f'  A pattern covers the whole name, and "*" any part of it. The closest names: {", ".join(close)}.'
+            )
+    found = {
+        name: next((specs[pattern] for pattern, names in matches.items() if not names.isdisjoint(aliases)), None)
+        for name, aliases in tied_names(module).items()
+    }
+    return {name: spec for name, spec in found.items() if spec is not None}
+
+
+def _metas(module: nn.Module, specs: Mapping[str, Spec | str], mesh: Mesh, source: int | None) -> dict[str, TensorMeta]:
+    chosen, tensors, metas = first_matches(module, specs), dict(named_tensors(module)), {}
+    for name in tied_names(module):
+        try:
+            tensor = tensors[name]
+            metas[name] = meta_for(
+                tensor, chosen.get(name, "..."), mesh, None if isinstance(tensor, ShardedTensor) else source
+            )
+        except ShardingError as error:
+            raise ShardingError(f"{name}: {error}") from None
+    return metas
+
+
+def role_of(parameters: Mapping[str, Layout], mesh: Mesh, fully_sharded: Axes | None) -> Role:
+    """The role of a module whose parameters have these names and layouts."""
+    splitting = {axis for layout in parameters.values() for axis in layout.split_axes}
+    if fully_sharded is None:
+        storage = {axis for axis in splitting if _only_stores(axis, parameters)}
+    else:
+        storage = set(axis_numbers(fully_sharded, mesh))
+    return Role(frozenset(storage), frozenset(splitting - storage))
+
+
+def _only_stores(axis: int, parameters: Mapping[str, Layout]) -> bool:
+    """Tensor parallelism splits some weight's second dimension, and leaves some norm's weight whole."""
+    norms = [layout for name, layout in parameters.items() if layout.ndim == 1 and name.split(".")[-1] == "weight"]
+    if norms and all(axis in layout.split_axes for layout in norms):
+        return True
+    return not any(axis in axes_of(cut) for layout in parameters.values() for cut in layout.cuts[1:])
+
+
+def axis_numbers(axes: Axes, mesh: Mesh) -> tuple[int, ...]:
+    known: dict[int | str, int] = {axis: axis for axis in range(mesh.ndim)}
+    known |= {name: axis for axis, name in enumerate(mesh.names or ())}
+    given = list(axes) if isinstance(axes, Collection) and not isinstance(axes, str) else [axes]
+    for axis in given:
+        if isinstance(axis, bool) or not isinstance(axis, int | str):
+            raise TypeError(f'fully_sharded takes mesh axes, such as 0, "dp" or ("dp", "cp"), not {axis!r}')
+        if axis not in known:
+            raise ShardingError(f"fully_sharded={axis!r} is no axis of {mesh}: use one of {list(known)}")
+    return tuple(sorted({known[axis] for axis in given}))

@@ -1,0 +1,50 @@
+"""Ops that work element by element on lists of tensors: `_foreach_*` and the fused optimizers.
+
+The i-th tensors of all lists take one layout, and each rank makes one call on its shards.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardlang import _torch
+from shardlang.core.layout import Layout
+from shardlang.rules.call import Call, Operand, leaves_of
+from shardlang.rules.strategy import Strategy, imposed
+from shardlang.rules.table import TABLE
+
+_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
+_NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
+
+
+def _is_listwise(op: Any) -> bool:
+    name = _torch.aten_name(op)
+    return name.startswith(("_foreach_", *_OPTIMIZERS)) and name not in _NOT_POINTWISE
+
+
+def _listwise(call: Call) -> Strategy:
+    arguments = [*call.args, *call.kwargs.values()]
+    lists = [a for a in arguments if isinstance(a, list | tuple) and a and isinstance(a[0], Operand)]
+    columns = [_shared(column) for column in zip(*lists, strict=True)]
+    inputs: list[Layout] = []
+    for argument in arguments:
+        models = columns if any(argument is tensors for tensors in lists) else None
+        operands = leaves_of(argument, Operand)
+        inputs += [
+            _like(o.shape, o.dtype, models[i] if models else o.layout.gathered()) for i, o in enumerate(operands)
+        ]
+    outputs = [_like(r.shape, r.dtype, columns[i % len(columns)]) for i, r in enumerate(call.results)]
+    return imposed(call, inputs, outputs)
+
+
+def _shared(column: tuple[Operand, ...]) -> Layout:
+    """The first tensor's layout, unless another tensor broadcasts along a dimension."""
+    first = column[0].layout
+    return first.reduced() if all(o.shape in (first.shape, ()) for o in column) else first.gathered()
+
+
+def _like(shape: tuple[int, ...], dtype: Any, model: Layout) -> Layout:
+    return model.with_dtype(dtype) if shape == model.shape else Layout.whole(shape, model.mesh, dtype)
+
+
+TABLE.define_default(_is_listwise, strategy=_listwise, value_blind=True)

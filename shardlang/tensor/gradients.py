@@ -1,0 +1,256 @@
+"""How gradients reach `.grad`.
+
+A leaf's gradient may arrive with a sum pending, or in any layout. Each leaf keeps it in a `Gradient`, and not in
+PyTorch's own slot. The job's `GradientReducer` brings it to the leaf's layout, in buckets that travel while backward
+goes on, and waits for them when backward ends or when a `.grad` is read.
+
+A hook takes each gradient out of PyTorch's slot as soon as it is there. That only serves overlap: reading `.grad`
+takes whatever is still in the slot.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+from shardlang import _torch
+from shardlang.core.errors import needs_data
+from shardlang.plans.planner import plan
+from shardlang.runtime.buckets import shares_bucket
+from shardlang.tensor import observers
+from shardlang.tensor.actions import cast, move, start
+from shardlang.tensor.dispatch import primitive
+from shardlang.tensor.local_shards import LocalShards, TensorMeta
+from shardlang.tensor.placing import redistribute
+from shardlang.tensor.sharded import ShardedTensor, local_of, wrap
+from shardlang.tensor.write_through import current
+
+IN_FLIGHT_BYTES = 32 << 20  # unreduced gradients under way take at most this much, unless there is only one bucket
+_DEFERRING = "shardlang.deferring"
+_pytorch_grad: Any = torch.Tensor.grad
+
+
+@attrs.define(eq=False)
+class Gradient:
+    """A leaf's gradient: `total`, plus the `unreduced` terms, plus whatever the reducer has under way."""
+
+    total: torch.Tensor | None = None
+    meta: Any = None  # the layout and dtype that the unreduced terms are bound for
+    unreduced: list[ShardedTensor] = attrs.Factory(list)
+    queued: bool = False  # whether the reducer has any of it
+
+    def add(self, term: LocalShards) -> None:
+        tensor = wrap(LocalShards(term.meta, term.shards))
+        if self.total is None:
+            self.total = tensor
+        else:
+            with torch.no_grad():
+                self.total.add_(tensor)
+
+
+def gradient_meta(leaf: ShardedTensor, given: torch.dtype) -> TensorMeta:
+    """The layout and dtype in which the leaf keeps its gradient. With no `grad_dtype`, that is the `given` one."""
+    meta = leaf._local.meta
+    dtype = (leaf.grad_dtype if leaf.is_leaf else None) or given
+    if dtype is meta.layout.dtype and not meta.layout.pending:
+        return meta
+    return meta.with_layout(meta.layout.reduced().with_dtype(dtype))
+
+
+class _Bucket(NamedTuple):
+    """Reductions that are under way together."""
+
+    gradients: list[Gradient]
+    wait: Callable[[], list[LocalShards]]
+    nbytes: int
+
+
+class GradientReducer:
+    """Reduces the gradients of one job. Every rank gives it the same terms in the same order, so they send alike."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._filling: dict[Hashable, list[Gradient]] = {}  # by mesh and device, the bucket that has not left
+        self._filled_bytes = 0
+        self._in_flight: collections.deque[_Bucket] = collections.deque()
+        self._passes: set[int] = set()  # the backward passes that will end with `wait`
+
+    def accumulate(self, leaf: ShardedTensor, term: LocalShards) -> None:
+        """Add `term` to the leaf's gradient. Its shards become the gradient's."""
+        gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.dtype)
+        if term.meta.dtype != meta.dtype:
+            term = cast(term, meta.dtype)
+        with self._lock:
+            if _differ_only_in_traits(term.meta, meta) and term.plain is None:
+                return gradient.add(term.alias(meta))
+            route = plan(term.meta.layout, meta.layout)
+            if not route.communicates:
+                return gradient.add(move(term, route, meta))
+            gradient.meta, tensor = meta, wrap(LocalShards(term.meta, term.shards))
+            alike = [old for old in gradient.unreduced if old.sharding == tensor.sharding]
+            if alike:
+                alike[0].add_(tensor)
+            else:
+                gradient.unreduced.append(tensor)
+            if not _torch.thread_cell(_DEFERRING)[0]:
+                self._enqueue(gradient)
+                self._wait_after_backward()
+
+    def finish(self, gradient: Gradient) -> None:
+        """Make `gradient.total` the whole gradient."""
+        with self._lock:
+            if gradient.unreduced and not gradient.queued:
+                self._enqueue(gradient)
+            self.wait()
+
+    def wait(self) -> None:
+        """Finish every reduction that is queued or under way."""
+        with self._lock:
+            self._passes.clear()
+            self._send_filling()
+            while self._in_flight:
+                self._wait_for_oldest()
+
+    def _wait_after_backward(self) -> None:
+        number = _torch.backward_id()
+        if number >= 0 and number not in self._passes:
+            self._passes.add(number)
+            _torch.after_backward(self.wait)
+
+    def _enqueue(self, gradient: Gradient) -> None:
+        gradient.queued = True
+        nbytes = gradient.unreduced[-1].sharding.nbytes
+        if not shares_bucket(nbytes):
+            return self._send([gradient])
+        if not shares_bucket(nbytes, self._filled_bytes):
+            self._send_filling()
+        self._filling.setdefault((gradient.meta.layout.mesh, gradient.meta.device), []).append(gradient)
+        self._filled_bytes += nbytes
+
+    def _send_filling(self) -> None:
+        self._filled_bytes = 0
+        while self._filling:
+            self._send(self._filling.popitem()[1])
+
+    def _send(self, gradients: list[Gradient]) -> None:
+        owners, terms = [], []
+        for gradient in gradients:
+            owners += [gradient for _ in gradient.unreduced]
+            terms += gradient.unreduced
+            gradient.unreduced = []
+        if not terms:
+            return
+        nbytes = sum(term.sharding.nbytes for term in terms)
+        while self._in_flight and nbytes + sum(bucket.nbytes for bucket in self._in_flight) > IN_FLIGHT_BYTES:
+            self._wait_for_oldest()
+        for gradient in owners:
+            gradient.queued = True
+        self._in_flight.append(_Bucket(owners, _reduce_gradients(terms, [owner.meta for owner in owners]), nbytes))
+
+    def _wait_for_oldest(self) -> None:
+        bucket = self._in_flight.popleft()
+        for gradient, term in zip(bucket.gradients, bucket.wait(), strict=True):
+            gradient.add(term)
+            gradient.queued = any(gradient in other.gradients for other in self._in_flight) or any(
+                gradient in waiting for waiting in self._filling.values()
+            )
+
+
+@primitive
+def _reduce_gradients(terms: list[ShardedTensor], metas: list[TensorMeta]) -> Callable[[], list[LocalShards]]:
+    pairs = zip(terms, metas, strict=True)
+    return start([(term._local, plan(term.sharding, meta.layout), meta) for term, meta in pairs])
+
+
+def reducer_of(leaf: ShardedTensor) -> GradientReducer:
+    return leaf._local.meta.transport.owned(GradientReducer)
+
+
+@contextlib.contextmanager
+def defer_gradients() -> Iterator[None]:
+    """Backward passes in this block send no gradient of a parameter: they add up on each rank.
+
+    The next backward pass outside it reduces the sum. So does reading `.grad`.
+    """
+    cell = _torch.thread_cell(_DEFERRING)
+    before, cell[0] = cell[0], True
+    try:
+        yield
+    finally:
+        cell[0] = before
+
+
+def track(leaf: ShardedTensor) -> None:
+    """From now on, the reducer handles this tensor's gradient, if it is a leaf that needs one."""
+    if leaf.requires_grad and leaf.is_leaf:
+        if leaf._gradient is None:
+            leaf._gradient = Gradient(_pytorch_grad.__get__(leaf))
+            _pytorch_grad.__set__(leaf, None)
+        _torch.set_accumulate_hook(leaf, _collect)
+
+
+def read(tensor: ShardedTensor) -> torch.Tensor | None:
+    if observers.tracing():
+        raise needs_data(".grad", ": a traced function cannot read it")
+    gradient = tensor._gradient
+    if gradient is None:  # such as a tensor with `retain_grad`
+        grad = _pytorch_grad.__get__(tensor)
+        if grad is not None and not _is_in_layout(tensor, grad):
+            grad = _in_layout(tensor, grad)
+            _pytorch_grad.__set__(tensor, grad)
+        return grad
+    _collect(tensor)
+    if gradient.queued or gradient.unreduced:
+        reducer_of(tensor).finish(gradient)
+    return gradient.total
+
+
+def write(tensor: ShardedTensor, grad: torch.Tensor | None) -> None:
+    _pytorch_grad.__set__(tensor, grad)  # PyTorch checks its shape, dtype and device
+    if grad is not None and not _is_in_layout(tensor, grad):
+        grad = _in_layout(tensor, grad)
+    gradient = tensor._gradient
+    if grad is not None:
+        _pytorch_grad.__set__(tensor, grad if gradient is None else None)
+    if gradient is not None and (gradient.queued or gradient.unreduced):
+        tensor._gradient = Gradient(grad)  # whatever is under way ends in the old one
+    elif gradient is not None:
+        gradient.total = grad
+
+
+def _collect(leaf: Any) -> None:
+    """Move what autograd has put in PyTorch's slot to the leaf's `Gradient`."""
+    grad, gradient = _pytorch_grad.__get__(leaf), leaf._gradient
+    if grad is None or gradient is None:
+        return
+    _pytorch_grad.__set__(leaf, None)
+    if grad.layout != torch.strided:
+        grad = grad.to_dense()
+    if grad.requires_grad:  # backward(create_graph=True): stay differentiable
+        grad, before = _in_layout(leaf, grad), read(leaf)
+        gradient.total = grad if before is None else before + grad
+        return
+    term, own = current(local_of(grad, leaf._local.meta)), leaf._local.meta
+    is_final = _differ_only_in_traits(term.meta, own) and not own.layout.pending
+    if is_final and gradient.total is None and term.write_through is None and term is getattr(grad, "_local", None):
+        gradient.total = grad  # what `accumulate` would do, without making another tensor
+    else:
+        reducer_of(leaf).accumulate(leaf, term)
+
+
+def _differ_only_in_traits(first: TensorMeta, second: TensorMeta) -> bool:
+    return first is second or first.with_traits(second.traits) is second
+
+
+def _is_in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> bool:
+    return isinstance(grad, ShardedTensor) and grad.sharding == gradient_meta(tensor, grad.dtype).layout
+
+
+def _in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> torch.Tensor:
+    return redistribute(grad, gradient_meta(tensor, grad.dtype))

@@ -1,0 +1,52 @@
+"""Random keys. Each random op takes one number from PyTorch's generator, the same on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardlang import _torch
+from shardlang.rules.call import Call
+from shardlang.runtime.devices import generators
+from shardlang.tensor import observers
+from shardlang.tensor.local_shards import TensorMeta
+
+
+class Key(int):
+    """A drawn key. Its type tells `jit` to draw it afresh at each run."""
+
+
+def fresh_key(generator: torch.Generator | None = None) -> int:
+    with _torch.without_modes():
+        device = generator.device if generator else "cpu"
+        return int(torch.randint(1 << 62, (), generator=generator, device=device))
+
+
+def draw_key(meta: TensorMeta, generator: torch.Generator | None = None, steady: bool = False) -> Key:
+    """The next key. The ranks compare every key, except `steady` ones, which recur at each step."""
+    key = fresh_key(generator)
+    if meta.device.type != "meta":
+        key = meta.transport.draw(meta.layout.mesh, key, steady and generator is None)
+    drawn = Key(key)
+    for observer in observers.active():
+        observer.drew(drawn, meta, generator, steady)
+    return drawn
+
+
+def is_random(call: Call) -> bool:
+    tagged = torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ())
+    return tagged and call.get("dropout_p") != 0
+
+
+def seeded(key: int, shard: int, device: torch.device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a kernel that draws for itself: alike on replicas, and independently on other shards."""
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    for generator, _ in states:
+        generator.manual_seed((key + shard * 0x9E3779B97F4A7C15) % (1 << 63))
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
