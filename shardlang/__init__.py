@@ -15,8 +15,7 @@ from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec
 from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.queries import propagate, strategies
-from shardlang.graph.recording import record
-from shardlang.graph.strictness import strict
+from shardlang.graph.recording import record, strict
 from shardlang.jit.jitted import jit
 from shardlang.nn.modules import shard_module
 from shardlang.nn.state import register_state_dict_hooks
@@ -28,7 +27,8 @@ from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch
 from shardlang.spmd.sharded_op import ShardedOp, register_rule, sharded_op
-from shardlang.tensor.factories import abstract, empty, full, ones, rand, randn, zeros
+from shardlang.tensor.abstract import abstract
+from shardlang.tensor.factories import empty, full, ones, rand, randn, zeros
 from shardlang.tensor.from_shards import Shard, from_local, from_shards
 from shardlang.tensor.gradients import defer_gradients
 from shardlang.tensor.padding import as_padded, is_padded, pad, unpad

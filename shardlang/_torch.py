@@ -291,6 +291,11 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that a node of autograd's graph runs, if any."""
+    return getattr(node, "_forward_cls", None)
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 
@@ -311,10 +316,16 @@ def without_cast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def tree_open(value: Any) -> tuple[list[Any], Any] | None:
-    """The children of a pytree node, and what `tree_unflatten` needs to rebuild it; None for a leaf."""
-    children, spec = tree_flatten(value, is_leaf=lambda child: child is not value)
-    return None if spec.is_leaf() else (children, spec)
+def tree_paths(tree: Any) -> Iterator[tuple[str, ...]]:
+    """The keys or positions that lead to each leaf. `tree_flatten_with_path` refuses transformers' outputs."""
+    if tree.is_leaf():
+        yield ()
+        return
+    keys = tree.context
+    if not isinstance(keys, list | tuple) or len(keys) != tree.num_children:
+        keys = range(tree.num_children)
+    for i, key in enumerate(keys):
+        yield from ((str(key), *path) for path in tree_paths(tree.child(i)))
 
 
 # What `torch.distributed.checkpoint` pickles, besides the classes of its `metadata` module.

@@ -36,7 +36,7 @@ def mlp(width, hidden):
 @pytest.mark.parametrize(("model", "training"), [(nn.Linear(6, 64, bias=False), True), (mlp(8, 64)[:2], False)])
 def test_the_optimum_is_that_of_brute_force(model, training, share):
     x = torch.randn(16, next(model.parameters()).shape[1])
-    costs = Problem(Space(TracedStep(model, (x,), {}, sl.Mesh(2), training, SLOW), {})).costs
+    costs = Problem(Space(TracedStep(model, (x,), {}, sl.Mesh(2), training, SLOW), {}, {})).costs
     every = list(itertools.product(*(range(len(row)) for row in costs.seconds)))
     times, memories = (np.array(list(map(measure, every))) for measure in (costs.time_of, costs.memory_of))
     budget = None if share is None else memories.min() + share * np.ptp(memories)

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang.jit import parts
-from shardlang.jit.constants import Constants
-from shardlang.jit.lookahead import plan_backward, plan_forward, usual_tangent
+from shardlang.jit.lookahead import Planner
+from shardlang.jit.lowering import Constraints
+from shardlang.jit.masks import Constants
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import trace
 
@@ -64,11 +65,9 @@ def attending(mask):
 
 def largest(fn, *inputs):
     """The bytes of the largest value that the fullest rank makes or saves, planned without data."""
-    traced = trace(fn, inputs, {})
-    simplify(traced)
-    forward = plan_forward(traced, [node.meta["like"] for node in traced.inputs], None)
-    backward = plan_backward(traced, forward, usual_tangent(traced, forward), None)
-    made = [value for stage in (forward, backward) for step in stage.program.body for value in step.makes]
+    traced = simplify(trace(fn, inputs, {}))
+    stages = Planner(traced, [value.meta for value in traced.forward.inputs], Constraints()).usual_step()
+    made = [value for stage in stages for step in stage.program.body for value in step.makes]
     return max(value.memory.nbytes for value in made)
 
 
@@ -216,7 +215,7 @@ def test_what_is_known_of_a_tensor_is_its_value(steps):
         return [value.clone() for value in values]
 
     traced = trace(program, (), {})
-    known = list(map(Constants(traced.graph).value, traced.outputs))
+    known = list(map(Constants(traced.forward.body).pattern, traced.forward.outputs))
     assert None not in known[:3]
     for found, expected in zip(known, program(), strict=True):
         if found is not None:
@@ -230,7 +229,7 @@ def test_a_tensor_is_unknown_once_another_shares_its_memory():
         return mask
 
     traced = trace(program, (), {})
-    assert Constants(traced.graph).value(traced.outputs[0]) is None
+    assert Constants(traced.forward.body).pattern(traced.forward.outputs[0]) is None
 
 
 class Negated(torch.autograd.Function):

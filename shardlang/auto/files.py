@@ -44,7 +44,8 @@ def write(
     version = "1" if fully_sharded is None else "2"
     axes = ",".join(f"{name}={size}" for name, size in zip(mesh.names or (), mesh.shape, strict=False))
     lines = [f"shardlang solution {version}", f"mesh = {axes or 'x'.join(map(str, mesh.shape))}"]
-    lines += [f"ranks = {' '.join(map(str, mesh.ranks))}"] * mesh.ranks_given
+    if mesh.ranks_given:
+        lines.append(f"ranks = {' '.join(map(str, mesh.ranks))}")
     lines += [
         f"links = {', '.join(f'{link.latency} {link.bandwidth}' for link in mesh.links)}  # seconds, bytes a second"
     ]

@@ -10,21 +10,18 @@ import collections
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import fx
-
 from shardlang import _torch
 from shardlang.auto.naming import neutral_name
 from shardlang.auto.sample import Figures, Sample
 from shardlang.auto.step import streaming_seconds
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
-from shardlang.jit.simplify import zeros
-from shardlang.jit.traces import operands_of
+from shardlang.graph.program import Apply, Value
+from shardlang.jit.simplify import makes_only_zeros, zeros
 from shardlang.nn.modules import role_of
 from shardlang.plans.planner import plan
 from shardlang.rules.schemas import is_view
 from shardlang.rules.table import TABLE
-from shardlang.tensor.local_shards import TensorMeta
 
 SHARE = 0.9  # of the time, since `jit` drops some ops and merges some moves
 
@@ -32,7 +29,7 @@ SHARE = 0.9  # of the time, since `jit` drops some ops and merges some moves
 class _Product(NamedTuple):
     """A forward product of an activation and a weight. The activation and the result are matrices, and whole."""
 
-    weight: fx.Node
+    weight: Value
     contracted: int  # the weight's dimension that is summed over
     activation: Layout
     result: Layout
@@ -44,29 +41,31 @@ class Floor:
         self._compute_seconds = 0.0
         self._products: collections.Counter[_Product] = collections.Counter()
         zero = zeros(step.trace, sorted(step.trace.tangents)[1:])
-        for node in step.trace.graph.nodes:
-            if node.op != "call_function" or node in zero or is_view(node.target) or not node.meta.get("results"):
+        for op in step.trace.joint.body:
+            values = op.reads + op.makes
+            if not op.makes or makes_only_zeros(op, zero) or is_view(op.op):
                 continue
-            likes = [tensor.meta["like"] for tensor in operands_of(node) + node.meta["results"]]
-            if isinstance(node.target, _torch.OpOverload) and all(isinstance(like, TensorMeta) for like in likes):
-                repeats = sample.repeats(node.meta["scope"].module)
-                work = TABLE.lookup(node.target).work([like.layout for like in likes])
+            if isinstance(op.op, _torch.OpOverload) and all(value.is_sharded for value in values):
+                repeats = sample.repeats(op.scope.module)
+                work = TABLE.lookup(op.op).work([value.meta.layout for value in values])
                 self._compute_seconds += repeats * step.hardware.seconds(work)
-                if product := self._product(node):
+                if product := self._product(op):
                     self._products[product] += repeats
 
-    def of(self, layouts: Mapping[fx.Node, Layout]) -> Figures:
+    def of(self, layouts: Mapping[Value, Layout]) -> Figures:
         """`layouts` has each of the step's own tensors and inputs."""
         step, repeats = self.sample.step, self.sample.repeats
-        parameters = {name: layouts[node] for name, node in step.owned.items() if node.meta["parameter"]}
+        parameters = {name: layouts[value] for name, value in step.owned.items() if value in step.trace.parameters}
         role = role_of(parameters, step.mesh, None)
-        data = {axis for node in step.inputs.values() for axis in _row_axes(layouts[node])} - role.tensor
+        data = {axis for value in step.inputs.values() for axis in _row_axes(layouts[value])} - role.tensor
         slowest_first = sorted(data, key=lambda axis: step.mesh.links[axis].bandwidth)
         seconds = self._compute_seconds / step.mesh.count({a for x in layouts.values() for a in x.split_axes})
         for product, count in self._products.items():
             seconds += count * self._sending_seconds(product, layouts[product.weight], slowest_first, role.tensor)
-        trained = sum(repeats(name) * layouts[node].nbytes for name, node in step.owned.items() if node in step.trained)
-        state = sum(repeats(name) * step.state_bytes(node, layouts[node]) for name, node in step.owned.items())
+        trained = sum(
+            repeats(name) * layouts[value].nbytes for name, value in step.owned.items() if value in step.trained
+        )
+        state = sum(repeats(name) * step.state_bytes(value, layouts[value]) for name, value in step.owned.items())
         return Figures(SHARE * (seconds + step.hardware.update_seconds(trained)), state)
 
     def _sending_seconds(self, product: _Product, weight: Layout, data: list[int], tensor: frozenset[int]) -> float:
@@ -89,15 +88,16 @@ class Floor:
 
         return seconds + plan(weight, used).seconds + min(map(gradient_seconds, range(len(data) + 1)))
 
-    def _product(self, node: fx.Node) -> _Product | None:
-        if node.meta["backward"] or neutral_name(node.target) not in ("mm", "addmm"):
+    def _product(self, op: Apply) -> _Product | None:
+        if op.backward or neutral_name(op.op) not in ("mm", "addmm"):
             return None
-        activation, weight = operands_of(node)[-2:]
-        transposed = neutral_name(weight.target) == "t"
-        weight = operands_of(weight)[0] if transposed else weight
-        if not weight.meta.get("parameter") or weight not in self.sample.step.owned.values():
+        step, (activation, weight) = self.sample.step, op.reads[-2:]
+        maker = step.trace.forward.makers.get(weight)
+        transposed = maker is not None and neutral_name(maker.op) == "t"
+        weight = step.trace.forward.makers[weight].reads[0] if transposed else weight
+        if weight not in step.trace.parameters or weight not in step.owned.values():
             return None
-        return _Product(weight, int(transposed), activation.meta["like"].layout, node.meta["like"].layout)
+        return _Product(weight, int(transposed), activation.meta.layout, op.makes[0].meta.layout)
 
 
 def _row_axes(layout: Layout) -> tuple[int, ...]:

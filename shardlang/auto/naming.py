@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import operator
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import fx
-
-from shardlang.jit.traces import Trace
+from shardlang.graph.program import Apply
+from shardlang.jit.tracing import Trace
 
 
 def neutral_name(op: Any) -> str:
@@ -21,17 +19,14 @@ def neutral_name(op: Any) -> str:
     return name.partition(".")[0].replace("cudnn_", "native_") if str(op).startswith("aten.") else name
 
 
-def node_names(traced: Trace) -> dict[fx.Node, str]:
+def node_names(traced: Trace) -> dict[Apply, str]:
     """Such as `layers.0.mlp.up backward mm#1`: the module, the pass, the op, and which such op it is there."""
     counts: collections.Counter[str] = collections.Counter()
     names = {}
-    for node in traced.graph.nodes:
-        if node.op == "call_function" and node.target is not operator.getitem:
-            name = (
-                f"{node.meta['scope'].module or '.'} {'backward ' * node.meta['backward']}{neutral_name(node.target)}"
-            )
-            names[node] = f"{name}#{counts[name]}"
-            counts[name] += 1
+    for step in traced.joint.body:
+        name = f"{step.scope.module or '.'} {'backward ' if step.backward else ''}{neutral_name(step.op)}"
+        names[step] = f"{name}#{counts[name]}"
+        counts[name] += 1
     return names
 
 

@@ -7,15 +7,14 @@ import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import fx, nn
+from torch import nn
 
 from shardlang.auto.naming import starred
 from shardlang.auto.step import TracedStep, streaming_seconds
 from shardlang.core.layout import Layout
-from shardlang.jit.lowering import Lowered
-from shardlang.jit.program import Compute, Instruction, Reshard
+from shardlang.graph.program import Compute, Instruction, Reshard, Value
+from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.rules.schemas import is_view
-from shardlang.tensor.local_shards import TensorMeta
 
 KEPT_BLOCKS = 2
 
@@ -28,9 +27,9 @@ class Figures(NamedTuple):
 class Sample:
     """`step` is that of the shortened model, or the whole one if its blocks, or their pins, are not all alike."""
 
-    def __init__(self, whole: TracedStep, pinned: Mapping[fx.Node, Layout]) -> None:
-        self.step, self._repeats = whole, dict[str, int]()
-        pins = {name: pinned[node] for name, node in whole.owned.items() if node in pinned}
+    def __init__(self, whole: TracedStep, pinned: Mapping[Value, Layout], outputs: Mapping[int, Layout]) -> None:
+        self.step, self._repeats, self._constraints = whole, dict[str, int](), Constraints(outputs=outputs)
+        pins = {name: pinned[value] for name, value in whole.owned.items() if value in pinned}
         try:
             repeats: dict[str, int] = {}
             module = _shortened(whole.module, "", repeats)
@@ -40,24 +39,26 @@ class Sample:
             pass
         if self._repeats and self._contents(self.step, pins, True) != self._contents(whole, pins, False):
             self.step, self._repeats = whole, {}
-        self.pinned = {node: pins[name] for name, node in self.step.owned.items() if name in pins}
-        self.pinned |= {self.step.inputs[name]: pinned[node] for name, node in whole.inputs.items() if node in pinned}
+        self.pinned = {value: pins[name] for name, value in self.step.owned.items() if name in pins}
+        self.pinned |= {
+            self.step.inputs[name]: pinned[value] for name, value in whole.inputs.items() if value in pinned
+        }
 
     def repeats(self, path: str) -> int:
         """How many of the whole model's modules or tensors the one at `path` stands for."""
         return next((count for block, count in self._repeats.items() if f"{path}.".startswith(block)), 1)
 
-    def estimate(self, layouts: Mapping[fx.Node, Layout]) -> Figures:
+    def estimate(self, layouts: Mapping[Value, Layout]) -> Figures:
         """About what `price` gives for the whole model. `layouts` has each of the step's own tensors."""
         step = self.step
-        stages = step.lower(layouts, None)
+        stages = step.lower(layouts, self._constraints)
         seconds, peak = (own := step.estimate(layouts, stages)[0]).seconds, own.peak
-        for name, node in step.owned.items():
+        for name, value in step.owned.items():
             further = self.repeats(name) - 1
-            peak += further * step.state_bytes(node, layouts[node])
-            seconds += further * step.hardware.update_seconds(layouts[node].nbytes) * (node in step.trained)
-        for index, route in stages[-1].owed.items():
-            seconds += (self.repeats(step.trace.inputs[index].meta["name"]) - 1) * streaming_seconds(route)
+            peak += further * step.state_bytes(value, layouts[value])
+            seconds += further * step.hardware.update_seconds(layouts[value].nbytes) * (value in step.trained)
+        for index, route in stages[-1].reductions.items():
+            seconds += (self.repeats(step.trace.forward.inputs[index].name) - 1) * streaming_seconds(route)
         for instruction in (instruction for stage in stages for instruction in stage.program.body):
             if isinstance(instruction, Reshard):
                 seconds += self._further(instruction) * instruction.plan.seconds
@@ -77,18 +78,13 @@ class Sample:
     def _contents(self, step: TracedStep, pins: Mapping[str, Layout], repeated: bool) -> collections.Counter:
         """Counts a step's tensors and its ops that compute. With `repeated`, it counts what they stand for."""
         found: collections.Counter = collections.Counter()
-        for name, node in step.owned.items():
-            key = starred(name), node.meta["like"], node in step.trained, pins.get(name)
+        for name, value in step.owned.items():
+            key = starred(name), value.meta, value in step.trained, pins.get(name)
             found[key] += self.repeats(name) if repeated else 1
-        for node in step.trace.graph.nodes:
-            if (
-                node.op == "call_function"
-                and isinstance(node.meta.get("like"), TensorMeta)
-                and not is_view(node.target)
-            ):
-                found[node.target, node.meta["like"].shape] += (
-                    self.repeats(node.meta["scope"].module) if repeated else 1
-                )
+        for op in step.trace.joint.body:
+            for value in op.makes:
+                if value.is_sharded and not is_view(op.op):
+                    found[op.op, value.meta.shape] += self.repeats(op.scope.module) if repeated else 1
         return found
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
-from torch import fx, nn
+from torch import nn
 
 from shardlang.auto import files, solver
 from shardlang.auto.descent import Point, searcher
@@ -26,8 +26,8 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.reading import read_bytes
 from shardlang.core.spec import Spec
 from shardlang.core.units import format_bytes
-from shardlang.graph.garbage import without_collection
-from shardlang.jit.policies import OpLayouts
+from shardlang.graph.evaluator import OpLayouts, without_collection
+from shardlang.graph.program import Apply, Value
 from shardlang.nn.modules import Axes, tied_names
 from shardlang.rules.costs import Hardware
 from shardlang.runtime.job import runs_here, transport_for
@@ -63,10 +63,10 @@ def auto_shard(
     say("tracing the model")
     step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware())
     base = Solution(mesh, {}, outputs=checked(outputs or {}, step.outputs, "output"))
-    base.policy(step.trace)
+    pinned_outputs = base.constraints(step.trace).outputs
     pinned = step.layouts(pins or {}, inputs or {})
-    say(f"pricing the strategies of {len(step.trace.graph.nodes):,} ops")
-    search = searcher(Space(step, pinned), time_limit)
+    say(f"pricing the strategies of {len(step.trace.joint.body):,} ops")
+    search = searcher(Space(step, pinned, pinned_outputs), time_limit)
 
     def attempt(allowed: float | None) -> tuple[Solution, Point]:
         say("searching" + (f" within {format_bytes(allowed)}" if allowed else ""))
@@ -82,9 +82,7 @@ def auto_shard(
 
     solution = _within(budget, attempt)
     say("comparing with the standard recipes")
-    sample = Sample(step, pinned)
-    base.policy(sample.step.trace)
-    solution = best_of(solution, sample, budget, price_recipe)
+    solution = best_of(solution, Sample(step, pinned, pinned_outputs), budget, price_recipe)
     if budget is not None and solution.peak > budget:
         raise ShardingError(
             f"no specs fit the model in {format_bytes(budget)} a rank on {mesh}: "
@@ -139,26 +137,26 @@ def _within(budget: int | None, attempt: Callable[[float | None], tuple[Solution
 
 
 def _stated(
-    step: TracedStep, base: Solution, layouts: Mapping[fx.Node, Layout], choices: Mapping[fx.Node, OpLayouts]
+    step: TracedStep, base: Solution, layouts: Mapping[Value, Layout], choices: Mapping[Apply, OpLayouts]
 ) -> Solution:
     """The layouts and choices by name, with repeated blocks folded."""
-    exact = {name: str(layouts[node].spec) for name, node in step.owned.items()}
+    exact = {name: str(layouts[value].spec) for name, value in step.owned.items()}
     specs = folded({glob.escape(name): spec for name, spec in exact.items()}, map(glob.escape, exact))
     aliases = tied_names(step.module)
     for name, spec in exact.items():  # a * may also match a longer path
         if next(specs[p] for p in specs if any(fnmatch.fnmatchcase(alias, p) for alias in aliases[name])) != spec:
             specs = {glob.escape(name): spec} | {p: s for p, s in specs.items() if p != glob.escape(name)}
     names, texts = node_names(step.trace), {}
-    for node, choice in choices.items():
-        shared = {"attention": 3, "attention_backward": 4}.get(neutral_name(node.target))  # by all devices' kernels
-        texts[names[node]] = files.write_node(choice.inputs[:shared], choice.outputs)
-    inputs = {name: layouts[node].spec for name, node in step.inputs.items()}
+    for op, choice in choices.items():
+        shared = {"attention": 3, "attention_backward": 4}.get(neutral_name(op.op))  # by all devices' kernels
+        texts[names[op]] = files.write_node(choice.inputs[:shared], choice.outputs)
+    inputs = {name: layouts[value].spec for name, value in step.inputs.items()}
     return attrs.evolve(base, specs=specs, inputs=inputs, nodes=folded(texts, names.values()))
 
 
 def _priced(step: TracedStep, solution: Solution) -> Solution:
     layouts = step.layouts(solution.specs, solution.inputs)
-    estimate, graph = step.price(layouts, solution.policy(step.trace), solution.fully_sharded)
+    estimate, graph = step.price(layouts, solution.constraints(step.trace), solution.fully_sharded)
     return attrs.evolve(solution, estimate=estimate, graph=graph)
 
 

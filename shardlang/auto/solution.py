@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
-from torch import fx, nn
+from torch import nn
 
 from shardlang.auto import files
 from shardlang.auto.naming import node_names, starred
@@ -20,11 +20,13 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.core.units import aligned, format_bytes, format_seconds
+from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.nodes import Graph
+from shardlang.graph.program import Apply, Value
 from shardlang.jit import trees
 from shardlang.jit.jitted import Jitted
-from shardlang.jit.policies import OpLayouts, Policy
-from shardlang.jit.traces import Trace, operands_of
+from shardlang.jit.lowering import Constraints
+from shardlang.jit.tracing import Trace
 from shardlang.nn.modules import Axes, axis_numbers, shard_module
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
@@ -89,27 +91,26 @@ class Solution:
         shard_module(module, self.specs, mesh, fully_sharded=self.fully_sharded)
         return _Applied(module, attrs.evolve(self, mesh=mesh, graph=None))
 
-    def policy(self, traced: Trace) -> Policy | None:
-        """Pins the trace's outputs, and gives the choices for its ops. A spec that no longer fits is passed over."""
-        places, nodes = output_places(traced), self.nodes
+    def constraints(self, traced: Trace) -> Constraints:
+        """The layouts that it sets for a trace's outputs and ops. A spec that no longer fits an op is passed over."""
+        places, nodes, outputs = output_places(traced), self.nodes, {}
         for name in self.outputs.keys() & places.keys():
-            traced.pinned[places[name]] = bound(name, traced.outputs[places[name]], self.outputs[name], self.mesh)
+            outputs[places[name]] = bound(name, traced.forward.outputs[places[name]], self.outputs[name], self.mesh)
         if nodes is None:
-            return None
-        texts = {node: nodes.get(name) or nodes.get(starred(name)) for node, name in node_names(traced).items()}
-        choices = {node: self._choice(node, text) for node, text in texts.items() if text}
-        return lambda node, call: choices.get(node, OpLayouts())
+            return Constraints(None, outputs)
+        texts = {op: nodes.get(name) or nodes.get(starred(name)) for op, name in node_names(traced).items()}
+        return Constraints({op: self._op_layouts(op, text) for op, text in texts.items() if text}, outputs)
 
-    def _choice(self, node: fx.Node, text: str) -> OpLayouts:
-        def layouts(tensors: list[fx.Node], specs: list[Spec]) -> tuple[Layout | None, ...]:
-            found: list[Layout | None] = [None] * len(tensors)
-            for i, (tensor, spec) in enumerate(zip(tensors, specs, strict=False)):
+    def _op_layouts(self, op: Apply, text: str) -> OpLayouts:
+        def layouts(values: Sequence[Value], specs: list[Spec]) -> tuple[Layout | None, ...]:
+            found: list[Layout | None] = [None] * len(values)
+            for i, (value, spec) in enumerate(zip(values, specs, strict=False)):
                 with contextlib.suppress(ShardingError):
-                    found[i] = bound("", tensor, spec, self.mesh)
+                    found[i] = bound("", value, spec, self.mesh)
             return tuple(found) if specs else ()
 
         inputs, outputs = files.read_node(text)
-        return OpLayouts(layouts(operands_of(node), inputs), layouts(node.meta["results"], outputs))
+        return OpLayouts(layouts(op.reads, inputs), layouts(op.makes, outputs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the solution as text; or, for `.html`, `.dot` and `.json`, a report of it."""
@@ -145,8 +146,10 @@ class Solution:
         whole = [name for name, spec in rows if "S" not in spec and "P" not in spec]
         rows = [row for row in rows if row[0] not in whole]
         lines = aligned([("", *row) for row in rows[:MAX_ROWS]]).splitlines()
-        lines += [f"  and {len(rows) - MAX_ROWS} more"] * (len(rows) > MAX_ROWS)
-        lines += [f"  {'the rest is' if rows else 'all is'} replicated"] * bool(whole)
+        if len(rows) > MAX_ROWS:
+            lines.append(f"  and {len(rows) - MAX_ROWS} more")
+        if whole:
+            lines.append(f"  {'the rest is' if rows else 'all is'} replicated")
         if self.fully_sharded is not None:
             axes = ", ".join(map(self.mesh.label, axis_numbers(self.fully_sharded, self.mesh)))
             lines.append(f"  fully sharded over {axes or 'no axis'}")
@@ -161,7 +164,7 @@ class Solution:
 
 class _Applied(Jitted):
     def __init__(self, module: nn.Module, solution: Solution) -> None:
-        super().__init__(module, choose=solution.policy)
+        super().__init__(module, constrain=solution.constraints)
         self._solution = solution
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

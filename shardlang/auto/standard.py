@@ -15,8 +15,6 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from torch import fx
-
 from shardlang import recipes
 from shardlang.auto.floor import Floor
 from shardlang.auto.sample import Figures, Sample
@@ -24,6 +22,7 @@ from shardlang.auto.solution import Solution
 from shardlang.auto.step import TracedStep
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
+from shardlang.graph.program import Value
 
 # An estimate is trusted to be at most this much too high, as a share of the time and of the peak.
 TIME_ERROR, PEAK_ERROR = 0.02, 0.05
@@ -47,17 +46,17 @@ class Recipe(NamedTuple):
     def axes(self, *roles: AxisUse) -> list[int]:
         return [axis for axis, role in enumerate(self.roles) if role in roles]
 
-    def layouts(self, step: TracedStep) -> dict[fx.Node, Layout]:
+    def layouts(self, step: TracedStep) -> dict[Value, Layout]:
         """For each of the step's own tensors and inputs."""
         tensor, storage = self.axes(AxisUse.TENSOR), self.axes(AxisUse.FULLY_SHARDED)
         if tensor:
             specs = family_specs(step.module.config, tensor, storage)
         else:
-            split = [name for name, node in step.owned.items() if self.buffers or node.meta["parameter"]]
+            split = [name for name, value in step.owned.items() if self.buffers or value in step.trace.parameters]
             specs = {glob.escape(name): _spec([storage], step.owned[name]) for name in split}
         entries = [self.axes(AxisUse.DATA, AxisUse.FULLY_SHARDED), tensor if self.sequence else []]
-        inputs = {name: _spec(entries, node) for name, node in step.inputs.items()}
-        return {node: node.meta["like"].layout for node in step.owned.values()} | step.layouts(specs, inputs)
+        inputs = {name: _spec(entries, value) for name, value in step.inputs.items()}
+        return {value: value.meta.layout for value in step.owned.values()} | step.layouts(specs, inputs)
 
 
 def family_specs(config: Any, tensor: Collection[int], fully_sharded: Collection[int]) -> dict[str, str]:
@@ -68,7 +67,7 @@ def family_specs(config: Any, tensor: Collection[int], fully_sharded: Collection
 def all_recipes(step: TracedStep) -> Iterator[Recipe]:
     known = getattr(getattr(step.module, "config", None), "model_type", None) in recipes.FAMILIES
     allowed = [role for role in AxisUse if known or role is not AxisUse.TENSOR]
-    has_buffers = any(not node.meta["parameter"] for node in step.owned.values())
+    has_buffers = any(value not in step.trace.parameters for value in step.owned.values())
     for roles in itertools.product(*(allowed if size > 1 else [AxisUse.UNUSED] for size in step.mesh.shape)):
         yield Recipe(roles, False, False)
         if AxisUse.TENSOR in roles:
@@ -127,9 +126,9 @@ def _groups(step: TracedStep) -> list[list[Recipe]]:
     return list(groups.values())
 
 
-def _spec(entries: list[list[int]], node: fx.Node) -> str:
+def _spec(entries: list[list[int]], value: Value) -> str:
     """The spec that splits a tensor's leading dimensions, as far as it has them, over these axes."""
-    return "".join(f"S{{{_joined(axes)}}}" if axes else "R" for axes in entries[: node.meta["like"].ndim]) + "..."
+    return "".join(f"S{{{_joined(axes)}}}" if axes else "R" for axes in entries[: value.meta.ndim]) + "..."
 
 
 def _joined(axes: Collection[int]) -> str:

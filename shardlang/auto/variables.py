@@ -8,13 +8,11 @@ same place in repeated blocks share their variable.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
-from torch import fx
 
 from shardlang.auto.naming import neutral_name
 from shardlang.auto.segments import Home, Split, cuts_of
@@ -22,8 +20,9 @@ from shardlang.auto.solver import Costs
 from shardlang.auto.space import Freedom, Kind, Space
 from shardlang.core.cuts import Cut, whole
 from shardlang.core.layout import Layout
+from shardlang.graph.program import Apply, Value
 from shardlang.rules.placement import place
-from shardlang.rules.schemas import written_names
+from shardlang.rules.schemas import is_view, written_names
 from shardlang.rules.table import TABLE
 
 # The splits to offer a variable, given its name, its homes, and whether the axes in a home may come in any order.
@@ -69,74 +68,71 @@ class Variables:
         self.choices: list[tuple[Hashable, list[Split]]] = []  # each variable's name, and the split of each choice
         self._memo: dict[Hashable, Any] = {}
 
-    def of_input(self, node: fx.Node) -> Table:
+    def of_input(self, value: Value) -> Table:
         """A parameter or an argument is free to choose, unless it is pinned."""
-        like, free = node.meta["like"], node.meta["parameter"] or node in self.step.inputs.values()
-        pinned = self.space.pinned.get(node)
-        name = (self.space.name(node), pinned, like, free)
+        meta, free = value.meta, value in self.step.trace.parameters or value in self.step.inputs.values()
+        pinned = self.space.pinned.get(value)
+        name = (self.space.name(value), pinned, meta, free)
 
         def make() -> Table:
             if pinned or not free:
-                return self.table(self._add_variable(name, [{}]), [pinned or like.layout])
+                return self.table(self._add_variable(name, [{}]), [pinned or meta.layout])
             found: dict[Layout, Split] = {}
-            for split, cuts in self._offered(name, self.space.homes_of_input(node), any_order=True):
-                found.setdefault(like.layout.with_cuts(cuts.get(d, whole(n)) for d, n in enumerate(like.shape)), split)
+            for split, cuts in self._offered(name, self.space.homes_of_input(value), any_order=True):
+                found.setdefault(meta.layout.with_cuts(cuts.get(d, whole(n)) for d, n in enumerate(meta.shape)), split)
             return self.table(self._add_variable(name, found.values()), found)
 
         return self._cached(name, make)
 
-    def of_op(self, node: fx.Node, given: list[Any]) -> Candidates:
+    def of_op(self, op: Apply, given: list[Any]) -> Candidates:
         """`given` has each operand's table, or None for a plain tensor."""
-        kind, freedoms = self.space.kinds[node], self.space.freedoms
-        if node not in freedoms:
-            freedoms[node] = self._freedom(node, given)
-        chooses, lead = freedoms[node]
+        kind, freedoms = self.space.kinds[op], self.space.freedoms
+        if op not in freedoms:
+            freedoms[op] = self._freedom(op, given)
+        chooses, lead = freedoms[op]
         if chooses:
-            name = (self.space.name(node), kind)
-            return self._cached(name, lambda: self._decide(node, name))
+            name = (self.space.name(op.makes[0]), kind)
+            return self._cached(name, lambda: self._decide(op, name))
         return self._cached((kind, lead, given[lead]), lambda: self._follow(kind, lead, given[lead]))
 
-    def _freedom(self, node: fx.Node, given: list[Table | None]) -> Freedom:
-        kind, name = self.space.kinds[node], neutral_name(node.target)
-        operands, writes = kind.call.operands, written_names(node.target)
+    def _freedom(self, op: Apply, given: list[Table | None]) -> Freedom:
+        kind, name = self.space.kinds[op], neutral_name(op.op)
+        operands, writes = kind.call.operands, written_names(op.op)
 
         def weight(i: int) -> tuple:
             """An op follows its largest operand that has a layout of its own."""
             table, operand = given[i], operands[i]
-            flows = name == "add" and kind.backward and table is not None and table.pending
+            flows = name == "add" and op.backward and table is not None and table.pending
             size = np.prod([n for n, step in zip(operand.shape, operand.stride, strict=True) if step])
             return table is not None, size, flows, table and not table.pending, table and table.variety, -i
 
         lead = 0 if writes and given[0] else max(range(len(given)), key=weight)
         may_choose = bool(kind.binding and not writes and operands[lead].ndim)
-        return Freedom(may_choose and self._has_a_choice(node, lead, given), lead)
+        return Freedom(may_choose and self._has_a_choice(op, lead, given), lead)
 
-    def _has_a_choice(self, node: fx.Node, lead: int, given: list[Any]) -> bool:
+    def _has_a_choice(self, op: Apply, lead: int, given: list[Any]) -> bool:
         """Heavy ops choose; so do those that finish a reduction, and views that several ops would each move."""
-        kind, name = self.space.kinds[node], neutral_name(node.target)
-        if _is_heavy(node.target):
+        kind, name = self.space.kinds[op], neutral_name(op.op)
+        if _is_heavy(op.op):
             return True
-        if kind.is_view:
-            users = [
-                user
-                for user in node.users
-                if user.meta["backward"] == kind.backward and user.target is not operator.getitem
-            ]
-            return len(users) > 1 and any(_is_heavy(user.target) for user in users)
+        if is_view(op.op):
+            program = self.step.trace.backward if op.backward else self.step.trace.forward
+            users = program.readers[op.result] if op.result else []
+            return len(users) > 1 and any(_is_heavy(user.op) for user in users)
         if name == "add":
-            return not kind.backward and any(table and table.pending for table in given)
+            return not op.backward and any(table and table.pending for table in given)
         waiting = next((layout for layout in given[lead].layouts if layout.pending), None)
-        return waiting is not None and bool(self.space.trial(kind, _beside(kind, lead, waiting)).plans)
+        return waiting is not None and bool(self.space.outcome(kind, _beside(kind, lead, waiting)).plans)
 
-    def _decide(self, node: fx.Node, name: Hashable) -> Candidates:
-        kind = self.space.kinds[node]
+    def _decide(self, op: Apply, name: Hashable) -> Candidates:
+        kind = self.space.kinds[op]
         assert kind.binding is not None
         found: dict[tuple, Split] = {}
-        for split, cuts in self._offered(name, self.space.homes_of_op(node), any_order=False):
+        for split, cuts in self._offered(name, self.space.homes_of_op(op), any_order=False):
             placement = next(place(kind.binding, kind.call, cuts))
             wants = () if cuts.keys() <= kind.binding.read else placement.outputs
             found.setdefault((placement.inputs, wants), split)
-        rows = [(needs, wants, self.space.trial(kind, needs, wants)) for needs, wants in found]
+        rows = [(needs, wants, self.space.outcome(kind, needs, wants)) for needs, wants in found]
         return self._tabulated(self._add_variable(name, found.values()), rows)
 
     def _offered(self, name: Hashable, homes: list[Home], any_order: bool) -> Iterator[tuple[Split, dict[Any, Cut]]]:
@@ -152,7 +148,7 @@ class Variables:
         rows = []
         for layout in table.layouts:
             needs = _beside(kind, lead, layout)
-            outcome = self.space.trial(kind, needs)
+            outcome = self.space.outcome(kind, needs)
             routes = outcome.strategy.plans if outcome.strategy else ()
             if tuple(route.src for route in routes) == needs:
                 needs = tuple(r.src if i == lead or r.communicates else r.dst for i, r in enumerate(routes))

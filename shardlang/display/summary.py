@@ -101,9 +101,7 @@ def _modules(graph: Graph) -> list[dict[str, Any]]:
         row["copies"].add(node.module)
         row["seconds"] += node.compute_seconds + sum(route.seconds for route in node.plans)
         row["allocated"] += node.allocated * (not node.backward)
-        row["parameters"] |= {
-            v: layout.nbytes for v, layout in zip(node.reads, node.inputs, strict=False) if isinstance(v, str)
-        }
+        row["parameters"] |= {value.name: value.nbytes for value in node.step.reads if value.name}
         for step in (step for route in node.plans for step in route.steps if step.communicates):
             row["axes"][",".join(map(step.dst.mesh.label, step.axes))] += max(step.received)
     for row in rows.values():

@@ -1,1 +1,1 @@
-"""Whole programs: recording them, tracing them, compiling them and searching for their specs."""
+"""Whole programs: their one form, its evaluator without data, and recording them."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Hashable
 
 import attrs
 
 from shardlang.core.layout import Layout
 from shardlang.core.units import aligned, format_bytes
+from shardlang.graph.program import Instruction
 from shardlang.plans.steps import Plan, received_by_rank
-from shardlang.rules.call import Call
 from shardlang.rules.strategy import Strategy
 
 MAX_ROWS = 30
@@ -36,11 +35,9 @@ class Node:
     fallback: bool = False
     allocated: int = 0  # the bytes of its new results, on the fullest rank
     compute_seconds: float = 0.0  # by the roofline, in a graph that was priced
-    # Enough to run it again without data. A parameter's value is its name, and any other is just an identity.
-    call: Call | None = None
-    plain: tuple[int, ...] = ()  # the operands that were plain tensors
-    reads: tuple[Hashable, ...] = ()
-    makes: tuple[Hashable, ...] = ()
+    step: Instruction = attrs.Factory(
+        lambda: Instruction((), ())
+    )  # the op in the program form; an `Apply` if it can be evaluated again
 
     def cause(self, plan: Plan) -> str:
         """Why one of its plans ran."""
@@ -93,7 +90,8 @@ class Graph:
         rows = [("bytes a rank", "times", "what", "op", "why", "where")]
         rows += [(format_bytes(size), str(counts[row]), *row) for row, size in sizes.most_common(MAX_ROWS)]  # type: ignore[misc]
         lines = [aligned(rows)] if sizes else []
-        lines += [f"and {len(sizes) - MAX_ROWS} smaller kinds of move"] * (len(sizes) > MAX_ROWS)
+        if len(sizes) > MAX_ROWS:
+            lines.append(f"and {len(sizes) - MAX_ROWS} smaller kinds of move")
         most = format_bytes(max(self.received, default=0))
         return "\n".join([f"{len(self.nodes)} ops, {counts.total()} moves, {most} into the busiest rank", *lines])
 

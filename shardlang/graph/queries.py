@@ -21,8 +21,8 @@ from shardlang.rules.call import Call, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin
 from shardlang.rules.strategy import Strategy, ranked
 from shardlang.tensor import observers
+from shardlang.tensor.abstract import abstract, without_data
 from shardlang.tensor.decide import describe
-from shardlang.tensor.factories import abstract
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -50,7 +50,7 @@ def strategies(op: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Strate
     return list(dict.fromkeys(map(run.as_called, ranked(placement.binding, call, in_place=in_place))))
 
 
-class _Run(Recorder):
+class _QueryRun(Recorder):
     """One call of the op, on tensors without data."""
 
     def __init__(self, inputs: list[ShardedTensor]) -> None:
@@ -114,12 +114,11 @@ class _Query:
         if not callable(self.op) or not self.given:
             raise TypeError("pass an op and its arguments, with a Layout for each tensor: (torch.mm, a, b)")
 
-    def run(self, layouts: Sequence[Layout]) -> _Run:
-        run = _Run([abstract(layout) for layout in layouts])
+    def run(self, layouts: Sequence[Layout]) -> _QueryRun:
+        run = _QueryRun([abstract(layout) for layout in layouts])
         tensors = iter(run.inputs)
         args, kwargs = substitute((self.args, self.kwargs), Layout, lambda _: next(tensors))
-        with observers.observing(run, alone=True), torch.random.fork_rng([]), warnings.catch_warnings():
-            warnings.simplefilter("ignore", FallbackWarning)
+        with without_data(run), warnings.catch_warnings(action="ignore", category=FallbackWarning):
             try:
                 result = self.op(*args, **kwargs)
             except (RuntimeError, IndexError, AssertionError) as error:
@@ -130,7 +129,7 @@ class _Query:
         run.outputs = [leaf for leaf in _torch.tree_leaves(result) if isinstance(leaf, ShardedTensor)]
         return run
 
-    def strategy(self, layouts: Sequence[Layout], run: _Run) -> Strategy:
+    def strategy(self, layouts: Sequence[Layout], run: _QueryRun) -> Strategy:
         return Strategy(tuple(map(plan, self.given, layouts)), run.results)
 
 
@@ -152,10 +151,10 @@ def _candidates(query: _Query) -> Iterator[list[Layout]]:
     """Each mesh axis takes one of the ways to split the inputs that works for a single axis."""
     mesh = query.given[0].mesh
 
-    def layouts(ways: dict[int, tuple[int | None, ...]]) -> list[Layout]:
+    def layouts(splits: dict[int, tuple[int | None, ...]]) -> list[Layout]:
         return [
             Layout.of(
-                [(Factor(n, tuple(a for a in ways if ways[a][i] == d)),) for d, n in enumerate(g.shape)],
+                [(Factor(n, tuple(a for a in splits if splits[a][i] == d)),) for d, n in enumerate(g.shape)],
                 mesh,
                 g.dtype,
             )
@@ -164,8 +163,8 @@ def _candidates(query: _Query) -> Iterator[list[Layout]]:
 
     widest = max(range(mesh.ndim), key=mesh.shape.__getitem__)
     choices = itertools.product(*([None, *range(layout.ndim)] for layout in query.given))
-    works = [way for way in choices if query.run(layouts({widest: way})).exact]
+    works = [split for split in choices if query.run(layouts({widest: split})).exact]
     for chosen in itertools.product(works, repeat=mesh.ndim):
-        groups = [[a for a in range(mesh.ndim) if chosen[a] == way] for way in dict.fromkeys(chosen)]
+        groups = [[a for a in range(mesh.ndim) if chosen[a] == split] for split in dict.fromkeys(chosen)]
         for orders in itertools.product(*map(itertools.permutations, groups)):
             yield layouts({axis: chosen[axis] for order in orders for axis in order})

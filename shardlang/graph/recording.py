@@ -1,26 +1,30 @@
-"""`record`: making the graph of the sharded ops that run."""
+"""`record` makes the graph of the sharded ops that run, and `strict` refuses those that would move data."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from shardlang import _torch
+from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.layout import Layout
 from shardlang.graph.nodes import Graph, Node, link, relinked
-from shardlang.graph.scopes import Scope, Scopes
+from shardlang.graph.program import Apply, Instruction, Scope, Value, results_of
+from shardlang.graph.scopes import Scopes
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import leaves_of
+from shardlang.rules.call import Result, leaves_of
 from shardlang.rules.schemas import is_view, written_names
 from shardlang.rules.strategy import Strategy
+from shardlang.rules.traits import Phase
+from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
-from shardlang.tensor.decide import describe
+from shardlang.tensor.actions import LocalCall
 from shardlang.tensor.local_shards import LocalShards, Memory
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -38,7 +42,8 @@ class Recorder(observers.Observer):
 
     def __init__(self) -> None:
         self.graph, self.scopes = Graph(), Scopes()
-        self.values: weakref.WeakKeyDictionary[LocalShards, Hashable] = weakref.WeakKeyDictionary()
+        self.values: weakref.WeakKeyDictionary[LocalShards, Value] = weakref.WeakKeyDictionary()
+        self._parameters: dict[str, Value] = {}
         self._open: Node | None = None
         self._depth = 0
         self._chosen: Strategy | None = None
@@ -53,7 +58,7 @@ class Recorder(observers.Observer):
             before = [(tensor._local, tensor._local.memory.version) for tensor in operands]
             node = self._open = self._node(str(op), self.scopes.here())
             self._chosen, self._local = None, []
-            self._describe(node, op, args, kwargs)
+            reads, phase = tuple(map(self._value, leaves_of((args, kwargs), torch.Tensor))), observers.phase()
         self._depth += 1
         try:
             result = proceed(op, args, kwargs)
@@ -61,6 +66,7 @@ class Recorder(observers.Observer):
             self._depth -= 1
             self._open = None if outermost else self._open
         if outermost:
+            node.step = self._instruction(op, args, kwargs, reads, phase, result)
             self._finish(node, op, operands, before, result)
         return result
 
@@ -90,13 +96,29 @@ class Recorder(observers.Observer):
         """The op that is running, or else the last one."""
         return self._open or next(reversed(self.graph.nodes), None)
 
-    def _describe(self, node: Node, op: Any, args: tuple, kwargs: dict) -> None:
-        tensors = leaves_of((args, kwargs), torch.Tensor)
-        homes = {(t.mesh, t._local.meta.transport) for t in tensors if isinstance(t, ShardedTensor)}
-        if isinstance(op, _torch.OpOverload) and len(homes) == 1 and all(t.layout == torch.strided for t in tensors):
-            call = describe(op, args, kwargs, [getattr(tensor, "_local", tensor) for tensor in tensors])
-            node.call = attrs.evolve(call, phase=observers.phase())
-            node.plain = tuple(i for i, tensor in enumerate(tensors) if not isinstance(tensor, ShardedTensor))
+    def _parameter_of(self, tensor: ShardedTensor, local: LocalShards) -> str:
+        """The name of the parameter that the tensor is, or is a view of."""
+        return self.scopes.names.get(local) or tensor.__dict__.get("_shardlang_name", "")
+
+    def _value(self, tensor: torch.Tensor) -> Value:
+        if not isinstance(tensor, ShardedTensor):
+            stride = tensor.stride() if tensor.layout == torch.strided else ()
+            return Value(Result(tuple(tensor.shape), stride, tensor.dtype, tensor.device))
+        local = tensor._local
+        if local not in self.values:
+            value = Value(local.meta.on(NO_DATA), name=self._parameter_of(tensor, local))
+            self.values[local] = self._parameters.setdefault(value.name, value) if value.name else value
+        return self.values[local]
+
+    def _instruction(self, op: Any, args: tuple, kwargs: dict, reads: tuple, phase: Phase, result: Any) -> Instruction:
+        """Only aten's ops on one mesh are kept to be run again. The arguments of others may hold on to data."""
+        results, picks = results_of(result, lambda leaf: isinstance(leaf, ShardedTensor))
+        makes = tuple(self.values.setdefault(t._local, Value(t._local.meta.on(NO_DATA))) for t in results)
+        meshes = {value.meta.layout.mesh for value in reads if value.is_sharded}
+        dense = all(len(value.meta.stride) == value.meta.ndim for value in reads)
+        if isinstance(op, _torch.OpOverload) and len(meshes) == 1 and dense and makes:
+            return Apply(reads, makes, LocalCall.of(op, args, kwargs, torch.Tensor), picks, phase)
+        return Instruction(reads, makes)
 
     def _node(self, op: str, scope: Scope) -> Node:
         return Node(-1, op, *scope)
@@ -110,17 +132,9 @@ class Recorder(observers.Observer):
         self, node: Node, op: Any, operands: list[Any], before: list[tuple[LocalShards, int]], result: Any
     ) -> None:
         results = [leaf._local for leaf in leaves_of(result, ShardedTensor)]
-        names = self.scopes.names
-        read = [
-            names.get(local) or t.__dict__.get("_shardlang_name")
-            for t, (local, _) in zip(operands, before, strict=True)
-        ]
+        read = [self._parameter_of(tensor, local) for tensor, (local, _) in zip(operands, before, strict=True)]
         node.params = tuple(dict.fromkeys(filter(None, read)))
         node.inputs = tuple(local.meta.layout for local, _ in before)
-        node.reads = tuple(
-            self.values.setdefault(local, name or object()) for name, (local, _) in zip(read, before, strict=True)
-        )
-        node.makes = tuple(self.values.setdefault(local, object()) for local in results)
         layouts = tuple(local.meta.layout for local in results)
         plans = self._chosen.plans if self._chosen else tuple(map(self._plan_from, node.inputs))
         node.strategy = Strategy(plans, layouts, self._chosen.placement if self._chosen else None)
@@ -135,7 +149,7 @@ class Recorder(observers.Observer):
         for local in results:
             self._makers[local] = node
             if is_view(op) and read[0]:
-                names[local] = read[0]
+                self.scopes.names[local] = read[0]
         self._add(node)
 
     def _plan_from(self, layout: Layout) -> Plan:
@@ -144,3 +158,39 @@ class Recorder(observers.Observer):
             if plan.src == layout:
                 return self._local.pop(i)
         return plan_between(layout, layout)
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """In this block, an implicit move of data raises before it starts. Finishing a reduction is allowed."""
+    with observers.observing(_Strict()):
+        yield
+
+
+class _Strict(observers.Observer):
+    def __init__(self) -> None:
+        self.ops: list[Any] = []
+
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
+        self.ops.append(op)
+        try:
+            return proceed(op, args, kwargs)
+        finally:
+            self.ops.pop()
+
+    def moving(self, plan: Plan, explicit: bool) -> None:
+        if plan.moves and not explicit:
+            raise _refusal(plan, self.ops[0] if self.ops else "a view", user_line())
+
+    def replayed(self, nodes: Sequence[Any]) -> None:
+        for node in nodes:
+            for plan in node.plans:
+                if plan.moves and not node.explicit:
+                    raise _refusal(plan, node.op, node.line)
+
+
+def _refusal(plan: Plan, op: Any, line: str) -> ShardingError:
+    return ShardingError(
+        f"{op} at {line} would move data, which strict() forbids\n  {plan!r}\n"
+        f'  If the move is meant, ask for it first, with x.reshard("{plan.dst.spec}").'
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,14 +13,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from shardlang import _torch
 from shardlang.core.errors import user_line
+from shardlang.graph.program import Scope
 from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor
-
-
-class Scope(NamedTuple):
-    module: str = ""  # its path from the outermost module
-    line: str = ""
-    backward: bool = False
 
 
 class Scopes:

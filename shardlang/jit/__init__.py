@@ -1,1 +1,1 @@
-"""`jit`: trace a function, simplify and lower its graph, schedule the program, and run it as straight-line code."""
+"""`jit`: trace a function, simplify and lower it, schedule the program, and run that as straight-line code."""

@@ -10,12 +10,12 @@ import attrs
 import torch
 
 from shardlang import _torch
-from shardlang.jit.program import (
+from shardlang.graph.program import (
+    Apply,
     Compute,
     Draw,
     Emit,
     Instruction,
-    Plain,
     Program,
     Reshard,
     StartBucket,
@@ -82,8 +82,8 @@ class _Writer:
 
     def names(self, value: Value, count: int = 1) -> list[str]:
         """A variable for each shard. A plain tensor stands for `count` of them."""
-        if isinstance(value.like, TensorMeta):
-            return [f"v{self.numbers[value]}_{position}" for position in real(value.like).positions]
+        if isinstance(value.meta, TensorMeta):
+            return [f"v{self.numbers[value]}_{position}" for position in real(value.meta).positions]
         return [f"v{self.numbers[value]}"] * count
 
     def listed(self, values: Sequence[Value], count: int = 1) -> str:
@@ -100,7 +100,8 @@ class _Writer:
     def row(self, step: Instruction, dead: list[Value]) -> _Row:
         calls: list[LocalCall] = []
         lines = list(self._lines(step, calls))
-        lines += [f"del {names}" for names in [self.listed(dead)] if names]
+        if freed := self.listed(dead):
+            lines.append(f"del {freed}")
         return _Row(step, dead, lines, bool(calls) and all(isinstance(c.fn, _torch.OpOverload) for c in calls))
 
     def compiled(self, rows: list[_Row], compiler: Any) -> list[str]:
@@ -108,15 +109,17 @@ class _Writer:
         given = list(dict.fromkeys(v for row in rows for v in row.step.reads if v not in made))
         kept, freed = self.listed([v for v in made if v not in dead]), self.listed([v for v in given if v in dead])
         part = self.function(self.listed(given), [*(line for row in rows for line in row.lines), f"return [{kept}]"])
-        return [f"[{kept}] = {self.constant(compiler(part))}({self.listed(given)})"] + [f"del {freed}"] * bool(freed)
+        line = f"[{kept}] = {self.constant(compiler(part))}({self.listed(given)})"
+        return [line, f"del {freed}"] if freed else [line]
 
     def _lines(self, step: Instruction, calls: list[LocalCall]) -> Iterator[str]:
         made = self.listed(step.makes)
         match step:
             case Compute():
                 yield from self._compute(step, calls)
-            case Plain():
-                calls += [step.call] * (torch.Tag.nondeterministic_seeded not in step.call.fn.tags)
+            case Apply():
+                if torch.Tag.nondeterministic_seeded not in step.op.tags:
+                    calls.append(step.call)
                 slots, names = ([self.listed([v]) for v in values] for values in (step.reads, step.makes))
                 yield from self._call(step.call, slots, names, step.picks)
             case StartBucket():
@@ -128,13 +131,13 @@ class _Writer:
                     step.reads[1:], len(checks.transport(step.plan.dst.mesh).positions(step.plan.dst.mesh))
                 )
                 yield f"{self._bucket([step])}.start({self._sources([step])}, into=[{into}]).wait()"
-            case Reshard() if step.borrow and not step.plan.steps and step.reads[0].like is step.makes[0].like:
+            case Reshard() if step.borrow and not step.plan.steps and step.reads[0].meta is step.makes[0].meta:
                 yield f"[{made}] = [{self.listed(step.reads)}]"
             case Reshard():
                 bucket = self._bucket([step])
                 yield f"[{made}] = {bucket}.wait({bucket}.start({self._sources([step])}))"
             case Unwrap():
-                require_shards(real(step.reads[0].like), "full()")  # type: ignore[arg-type]
+                require_shards(real(step.reads[0].meta), "full()")
                 yield f"{made} = {self.names(step.reads[0])[0]}"
             case Draw():
                 draw = LocalCall(draw_key, (real(step.meta), step.generator, step.steady))
@@ -143,10 +146,10 @@ class _Writer:
                 yield f"emit({step.index}, [{self.listed(step.reads)}])"
 
     def _compute(self, step: Compute, calls: list[LocalCall]) -> Iterator[str]:
-        task, metas = step.task, [v.like for v in step.makes + step.reads if isinstance(v.like, TensorMeta)]
+        task, metas = step.task, [v.meta for v in step.makes + step.reads if isinstance(v.meta, TensorMeta)]
         positions = real(metas[0]).positions
         reads = [self.names(value, len(positions)) for value in step.reads]
-        operands = sum(value.like is not None for value in step.reads)
+        operands = sum(value.meta is not None for value in step.reads)
         for i, position in enumerate(positions):
             scalars = [reads[s.number][i] if isinstance(s, Argument) else self.constant(s) for s in step.scalars]
             names = [self.names(value)[i] for value in step.makes]
@@ -170,7 +173,7 @@ class _Writer:
         yield "; ".join([*(f"{name} = r[{pick}]" for name, pick in zip(names, picks, strict=True)), "del r"])
 
     def _bucket(self, transfers: Sequence[Reshard]) -> str:
-        ends: list[Any] = [(t.makes or t.reads[1:])[0].like for t in transfers]
+        ends: list[Any] = [(t.makes or t.reads[1:])[0].meta for t in transfers]
         pairs = zip(transfers, ends, strict=True)
         return self.constant(
             _Bucket(transfers, [real(meta_of(t.plan.dst, e.stride, e.device, NO_DATA)) for t, e in pairs])

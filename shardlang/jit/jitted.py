@@ -1,27 +1,35 @@
-"""`jit`: the callable, and its cache of planned functions."""
+"""`jit`: the callable, its cache of planned functions, and running one of those as a single autograd node."""
 
 from __future__ import annotations
 
 import functools
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from shardlang import _torch
 from shardlang.core.errors import ShardingError
-from shardlang.graph.garbage import without_collection
-from shardlang.jit import trees
-from shardlang.jit.policies import Policy
-from shardlang.jit.running import Planned, signature
+from shardlang.graph.evaluator import without_collection
+from shardlang.graph.nodes import relinked
+from shardlang.graph.program import Emit, Value
+from shardlang.jit import codegen, trees
+from shardlang.jit.lookahead import Planner
+from shardlang.jit.lowering import Constraints, Lowered
+from shardlang.jit.passes import overlap, spare_memory
 from shardlang.jit.simplify import simplify
-from shardlang.jit.traces import Trace
-from shardlang.jit.tracing import trace
+from shardlang.jit.tracing import Trace, trace
 from shardlang.rules.table import TABLE
 from shardlang.runtime.devices import autocast_kinds
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
+from shardlang.tensor.abstract import abstract_value
+from shardlang.tensor.gradients import reducer_of
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, WriteThrough
+from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.write_through import current, record_write
 
 MAX_PLANS = 32
 
@@ -43,11 +51,11 @@ class Jitted:
         self,
         fn: Callable[..., Any],
         compile: bool | str = False,
-        choose: Callable[[Trace], Policy | None] = lambda trace: None,
+        constrain: Callable[[Trace], Constraints] = lambda trace: Constraints(),
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         backend = "inductor" if compile is True else compile
-        self._fn, self._choose = fn, choose
+        self._fn, self._constrain = fn, constrain
         self._compiler = functools.partial(torch.compile, backend=backend, dynamic=False) if backend else None
         self._plans: list[tuple[Any, Any, Planned]] = []  # the latest first
         self.traces = 0  # how often it has traced
@@ -78,9 +86,8 @@ class Jitted:
             hash(tuple(trees.constants(skeleton)))
         except TypeError as error:
             raise ShardingError(f"jit takes tensors and constants, and got an {error}: make it a tensor") from None
-        traced = trace(self._fn, args, kwargs)
-        simplify(traced)
-        planned = Planned(traced, self._choose(traced), self._compiler)
+        traced = simplify(trace(self._fn, args, kwargs))
+        planned = Planned(traced, self._constrain(traced), self._compiler)
         inputs, assumed = _inputs(given + traced.captures.originals(), traced)
         self._plans = [((skeleton, _modes()), assumed, planned), *self._plans[: MAX_PLANS - 1]]
         self.traces += 1
@@ -118,3 +125,146 @@ def _inputs(tensors: list[torch.Tensor], traced: Trace) -> tuple[list[torch.Tens
     places: dict[int, int] = {}
     ties = len(inputs) - len(traced.fixed) < len(ids) and [places.setdefault(i, len(places)) for i in ids]
     return inputs, (list(map(signature, inputs)), [tensor.requires_grad for tensor in inputs], ties)
+
+
+def signature(tensor: torch.Tensor) -> Any:
+    """What a program assumes of a tensor."""
+    if isinstance(tensor, ShardedTensor):
+        local = tensor._local
+        return (local if local.write_through is None and local.reduced is None else current(local)).meta
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj()
+
+
+class _Stage:
+    """One program, ready to run."""
+
+    def __init__(self, lowered: Lowered, compiler: Any) -> None:
+        self.nodes, self.program = relinked(lowered.recorded()), overlap(lowered.program)
+        self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
+        self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
+
+    def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:
+        for observer in observers.active():
+            observer.replayed(self.nodes)
+        with _torch.below_autograd(), _torch.without_autocast():
+            return self.code(shards, emit)
+
+
+class Planned:
+    """A function planned for one signature of its inputs. Backward is planned when it first runs."""
+
+    def __init__(self, trace: Trace, constraints: Constraints, compiler: Any) -> None:
+        self.trace, self._compiler = trace, compiler
+        self._planner = Planner(trace, [value.meta for value in trace.forward.inputs], constraints)
+        self.forward = _Stage(self._planner.forward, compiler)
+        self.backwards: dict[Any, _Stage] = {}
+        program, count = self.forward.program, len(trace.forward.outputs)
+        memories = [value.memory for value in program.inputs + program.outputs[:count]]
+        saved, written = {value.memory for value in program.outputs[count:]}, program.written()
+        self.watched = [i for i, memory in enumerate(memories) if memory in saved]
+        self._written = [i for i, value in enumerate(program.inputs) if value in written]
+        self._outputs = [(_real(v), memories.index(v.memory)) for v in program.outputs[:count]]
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._written:
+            _check_apart(inputs, self._written)
+        if not self.trace.grads:
+            return self.run_forward(inputs)[0]
+        return _JittedCall.apply(self, inputs, *[inputs[i] for i in self.trace.grads])
+
+    def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+        """The outputs, and the values that backward needs."""
+        shards, at = self.forward(_shards(inputs)), 0
+        tensors = list(inputs)
+        for i, (meta, owner) in enumerate(self._outputs):
+            count = 1 if meta is None else len(meta.positions)
+            own, at = shards[at : at + count], at + count
+            base = getattr(tensors[owner], "_local", None) if owner < len(tensors) else None
+            local = meta and LocalShards(meta, own, base and base.memory, base and base.write_through)
+            if local and i in self._planner.forward.detached:
+                local.write_through = WriteThrough(
+                    local.alias(), LocalShards(meta, []), _refuse_write, _refuse_write, 0
+                )
+            tensors.append(wrap(local) if local else own[0].detach())
+        for i in self._written:
+            torch.autograd.graph.increment_version(inputs[i])
+            if isinstance(tensor := inputs[i], ShardedTensor):
+                record_write(current(tensor._local))
+        return tensors[len(inputs) :], shards[at:]
+
+    def backward_for(self, tangents: Sequence[torch.Tensor | None]) -> _Stage:
+        key = tuple([tangent if tangent is None else signature(tangent) for tangent in tangents])
+        if key not in self.backwards:
+            metas = {i: abstract_value(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
+            self.backwards[key] = _Stage(self._planner.backward(metas), self._compiler)
+        return self.backwards[key]
+
+
+class _JittedCall(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, planned: Planned, inputs: list[torch.Tensor], *trained: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        with torch.enable_grad():  # some kernels keep what their backward needs only then
+            outputs, ctx.saved = planned.run_forward(inputs)
+        ctx.planned = planned
+        ctx.leaves = {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_gradient", None)}
+        tensors = (*inputs, *outputs)
+        ctx.save_for_backward(*[tensors[i] for i in planned.watched])  # so that autograd notices a write to one
+        ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in planned.trace.tangents])
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError(
+                "a jitted function has no second derivative: for create_graph=True, call it without jit"
+            )
+        ctx.saved_tensors  # noqa: B018
+        if ctx.saved is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        stage, leaves = ctx.planned.backward_for(tangents), ctx.leaves
+        shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
+        if not _torch.keeps_graph():
+            ctx.saved = None
+        found: dict[int, Any] = dict.fromkeys(ctx.planned.trace.grads)
+        direct = _torch.fills_every_grad()
+
+        def emit(index: int, shards: list[torch.Tensor]) -> None:
+            """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
+            meta, leaf = stage.emitted[index], leaves.get(index)
+            if meta is None:
+                found[index] = shards[0]
+            elif direct and leaf is not None and not _torch.count_hooks(leaf):
+                reducer_of(leaf).accumulate(leaf, LocalShards(meta, shards))
+            else:
+                found[index] = wrap(LocalShards(meta, shards))
+
+        stage(shards, emit)
+        return None, None, *found.values()
+
+
+def _real(value: Value) -> Any:
+    return codegen.real(value.meta) if isinstance(value.meta, TensorMeta) else None
+
+
+def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    shards: list[torch.Tensor] = []
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            local = tensor._local
+            shards += (local if local.reduced is None else current(local)).shards
+        else:
+            shards.append(tensor)
+    return shards
+
+
+def _check_apart(inputs: list[torch.Tensor], written: list[int]) -> None:
+    owners = [id(t._local.memory) if isinstance(t, ShardedTensor) else _torch.storage_id(t) for t in inputs]
+    if any(inputs[i].numel() and owners.count(owners[i]) > 1 for i in written):
+        raise ShardingError("a jitted function writes to an input that shares memory with another: clone one of them")
+
+
+def _refuse_write(*_: LocalShards) -> None:
+    raise ShardingError("this result of a jitted function is a view that had to move: a write cannot reach its base")

@@ -1,6 +1,6 @@
 """Choosing layouts by what follows an op, and not only by what comes before it.
 
-A graph is lowered as eager execution would run it. Then a sweep from the last op to the first carries each
+A trace is lowered as eager execution would run it. Then a sweep from the last op to the first carries each
 consumer's layout back to its producer, and leans the ops that could meet it for less. The leaning program is
 kept only if it is faster, and takes no more bytes, arithmetic or memory.
 """
@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import fx
+import attrs
 
 from shardlang.core.layout import Layout
-from shardlang.jit.blanks import AbstractValue
-from shardlang.jit.lowering import Lowered, lower_backward, lower_forward
-from shardlang.jit.memory import activation_bytes
-from shardlang.jit.passes import overlap, tidy
-from shardlang.jit.policies import OpLayouts, Policy, propagating
-from shardlang.jit.program import Compute
-from shardlang.jit.traces import Trace, operands_of
+from shardlang.graph.evaluator import OpLayouts
+from shardlang.graph.memory import activation_bytes
+from shardlang.graph.program import Apply, Compute, Value
+from shardlang.jit.lowering import Constraints, Lowered, lower_backward, lower_forward
+from shardlang.jit.passes import drop_dead, merge_moves, overlap
+from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import busiest_bytes
 from shardlang.rules.choice import choose
@@ -29,48 +28,59 @@ from shardlang.rules.costs import USUAL_HARDWARE
 from shardlang.rules.schemas import written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.traits import NO_TRAITS
+from shardlang.tensor.abstract import AbstractValue
 from shardlang.tensor.local_shards import TensorMeta
 
 WORTH_TRYING = 0.02  # of the communication time, that leaning must promise to save
 
 
-def plan_forward(trace: Trace, likes: list[AbstractValue], policy: Policy | None) -> Lowered:
-    """A forward program is judged together with the backward pass from its first differentiable output."""
+class Planner:
+    """The lowered programs of a trace, for inputs with these `metas`."""
 
-    def step(forward: Lowered) -> list[Lowered]:
-        if not trace.grads:
+    def __init__(self, trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints) -> None:
+        self._trace, self._ops = trace, constraints.ops
+        self._backwards: dict[Hashable, Lowered] = {}
+        if constraints.ops is not None:  # they were found for bare layouts, and state each op that does not propagate
+            metas = [meta.with_traits(NO_TRAITS) if isinstance(meta, TensorMeta) else meta for meta in metas]
+        self.forward = self._best(functools.partial(lower_forward, trace, metas, constraints.outputs), self._usual_step)
+
+    def backward(self, tangents: Mapping[int, AbstractValue]) -> Lowered:
+        return self._backward(self.forward, tangents)
+
+    def usual_step(self) -> list[Lowered]:
+        """Forward; and in training, backward from the first differentiable output, such as a loss."""
+        return self._usual_step(self.forward)
+
+    def _usual_step(self, forward: Lowered) -> list[Lowered]:
+        if not self._trace.trained:
             return [forward]
-        return [forward, plan_backward(trace, forward, usual_tangent(trace, forward), policy)]
+        first = min(self._trace.differentiable)
+        output = forward.program.outputs[first]
+        meta = output.meta.with_layout(output.meta.layout.reduced()) if output.is_sharded else output.meta
+        return [forward, self._backward(forward, {first: meta})]
 
-    if policy is not None:  # it was found for bare layouts, and states each op that does not just propagate
-        likes = [like.with_traits(NO_TRAITS) if isinstance(like, TensorMeta) else like for like in likes]
-    return _best(functools.partial(lower_forward, trace, likes), policy, step, len(trace.outputs))
+    def _backward(self, forward: Lowered, tangents: Mapping[int, AbstractValue]) -> Lowered:
+        key = (forward, *tangents.items())
+        if key not in self._backwards:
+            lower = functools.partial(lower_backward, self._trace, forward, tangents)
+            self._backwards[key] = self._best(lower, lambda backward: [forward, backward])
+        return self._backwards[key]
+
+    def _best(
+        self, lower: Callable[[Mapping[Apply, OpLayouts]], Lowered], step: Callable[[Lowered], list[Lowered]]
+    ) -> Lowered:
+        """`step` gives the programs by which a candidate is judged."""
+        eager = _tidied(lower(self._ops or {}))
+        leanings = _leanings(eager) if self._ops is None else {}
+        if not leanings:
+            return eager
+        leaning = _tidied(lower(leanings))
+        old, new = (_price(step(lowered), len(self._trace.forward.outputs)) for lowered in (eager, leaning))
+        return leaning if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
 
 
-def usual_tangent(trace: Trace, forward: Lowered) -> dict[int, AbstractValue]:
-    """The gradient of the first differentiable output, such as a loss, in that output's layout."""
-    like: Any = forward.program.outputs[first := min(trace.tangents)].like
-    return {first: like.with_layout(like.layout.reduced()) if isinstance(like, TensorMeta) else like}
-
-
-def plan_backward(trace: Trace, forward: Lowered, tangents: dict[int, AbstractValue], policy: Policy | None) -> Lowered:
-    if (key := tuple(tangents.items())) not in forward.backwards:
-        lower = functools.partial(lower_backward, trace, forward, tangents)
-        forward.backwards[key] = _best(lower, policy, lambda backward: [forward, backward], len(trace.outputs))
-    return forward.backwards[key]
-
-
-def _best(
-    lower: Callable[[Policy], Lowered], policy: Policy | None, step: Callable[[Lowered], list[Lowered]], results: int
-) -> Lowered:
-    """`step` gives the programs by which a candidate is judged."""
-    eager = tidy(lower(policy or propagating))
-    leanings = _leanings(eager) if policy is None else {}
-    if not leanings:
-        return eager
-    leaning = tidy(lower(lambda node, call: leanings.get(node, OpLayouts())))
-    old, new = (_price(step(lowered), results) for lowered in (eager, leaning))
-    return leaning if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
+def _tidied(lowered: Lowered) -> Lowered:
+    return attrs.evolve(lowered, program=drop_dead(merge_moves(drop_dead(lowered.program))))
 
 
 class _Price(NamedTuple):
@@ -88,22 +98,22 @@ def _price(stages: list[Lowered], results: int) -> _Price:
     return _Price(seconds, busiest_bytes(plans), sum(part.flops for part in work), peak)
 
 
-def _leanings(lowered: Lowered) -> dict[fx.Node, OpLayouts]:
-    demands: dict[fx.Node, Layout | None] = dict(lowered.targets)
-    leanings: dict[fx.Node, OpLayouts] = {}
+def _leanings(lowered: Lowered) -> dict[Apply, OpLayouts]:
+    demands: dict[Value, Layout | None] = dict(lowered.targets)
+    leanings: dict[Apply, OpLayouts] = {}
     known: dict[Any, Strategy] = {}
     saved = 0.0
-    for node, (call, strategy) in reversed(lowered.steps.items()):
-        wants = tuple(demands.get(result) for result in node.meta["results"])
-        if strategy.placement and len(wants) == len(strategy.results) and not written_names(node.target):
+    for step, (call, strategy) in reversed(list(lowered.strategies.items())):
+        wants = tuple(demands.get(result) for result in step.makes)
+        if strategy.placement and len(wants) == len(strategy.results) and not written_names(step.op):
             before, binding = _cost(strategy, wants), strategy.placement.binding
             if before > strategy.seconds:
                 strategy = known[binding, wants] = known.get((binding, wants)) or choose(binding, call, wants)
                 if (gain := before - _cost(strategy, wants)) > before * 1e-9:
                     saved += gain
-                    leanings[node] = OpLayouts((), wants)
-        if len(strategy.plans) == len(operands := operands_of(node)):
-            for operand, route in zip(operands, strategy.plans, strict=True):
+                    leanings[step] = OpLayouts((), wants)
+        if len(strategy.plans) == len(step.reads):
+            for operand, route in zip(step.reads, strategy.plans, strict=True):
                 if (route.src.shape, route.src.mesh) == (route.dst.shape, route.dst.mesh):
                     demands[operand] = route.dst if demands.get(operand, route.dst) == route.dst else None
     return leanings if saved > WORTH_TRYING * lowered.sending_seconds else {}

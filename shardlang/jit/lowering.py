@@ -1,110 +1,129 @@
-"""From a traced graph to a program: each op runs without data, as eager execution would, and is watched."""
+"""From a traced program to a lowered one: each op is evaluated without data, and what it does is written down."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
-from torch import fx
 
 from shardlang.core.layout import Layout
+from shardlang.graph.evaluator import PROPAGATE, OpLayouts
 from shardlang.graph.nodes import Node
-from shardlang.jit import simplify
-from shardlang.jit.blanks import AbstractValue, abstract_tensor, spare_generators
+from shardlang.graph.program import Apply, Emit, Program, Value
+from shardlang.jit.builder import ProgramBuilder
 from shardlang.jit.parts import Parts
-from shardlang.jit.policies import OpLayouts, Policy
-from shardlang.jit.program import Emit, Program, Value
-from shardlang.jit.traces import Trace, base, operands_of, written
-from shardlang.jit.transcript import Transcript
-from shardlang.plans.planner import plan as plan_between
+from shardlang.jit.simplify import kept_term, zeros
+from shardlang.jit.tracing import Trace
+from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Call, dense_stride, leaves, leaves_of, same_strides, substitute
-from shardlang.rules.schemas import is_view, written_names
+from shardlang.rules.call import Call, dense_stride, same_strides
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import NO_DATA
-from shardlang.tensor import dispatch, observers, placing
-from shardlang.tensor.actions import allocate, borrow
+from shardlang.tensor import placing
+from shardlang.tensor.abstract import AbstractValue, abstract_tensor
+from shardlang.tensor.actions import allocate
 from shardlang.tensor.decide import describe
 from shardlang.tensor.gathers import kept_weight
-from shardlang.tensor.local_shards import TensorMeta, dense_meta
+from shardlang.tensor.local_shards import LocalShards, Memory, TensorMeta, dense_meta
 from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.write_through import current, view_in_layout
+from shardlang.tensor.write_through import current
 
-aten = torch.ops.aten
+
+@attrs.frozen
+class Constraints:
+    """The layouts that a caller, such as a solution of `auto_shard`, sets for a traced program."""
+
+    ops: Mapping[Apply, OpLayouts] | None = None  # the other ops propagate. None leaves all of them to `lookahead`.
+    outputs: Mapping[int, Layout] = attrs.Factory(dict)
 
 
 @attrs.frozen(eq=False)
 class Lowered:
+    """A lowered program, and how it came from the traced one, whose ops and values are the keys here."""
+
     program: Program
     nodes: list[Node]  # what `record` would have seen
-    steps: dict[fx.Node, tuple[Call, Strategy]]  # for the ops on sharded tensors
-    targets: dict[fx.Node, Layout]  # the layouts that gradients are bound for
-    owed: dict[int, Plan]  # by input, the plans that take them there
-    saved: dict[Any, Hashable]  # a forward program's further outputs, nodes and keys, and what `record` calls them
+    strategies: Mapping[Apply, tuple[Call, Strategy]]  # for the ops on sharded tensors
+    metas: Mapping[Value, TensorMeta]  # of the sharded tensors
+    targets: Mapping[Value, Layout]  # the layouts that gradients are bound for
+    reductions: Mapping[int, Plan]  # by input, the plans that take them there
+    # A forward program's further outputs, which are values and random keys, and what `record` calls them.
+    saved: Mapping[Value | int, Value | None] = attrs.Factory(dict)
     detached: frozenset[int] = frozenset()  # outputs that are copies of views of inputs
-    metas: dict[fx.Node, TensorMeta] = attrs.Factory(dict)  # of its sharded tensors
-    backwards: dict[Any, Lowered] = attrs.Factory(dict)  # those planned for it, by their tangents
 
     @property
     def plans(self) -> list[Plan]:
-        return [*(transfer.plan for transfer in self.program.transfers()), *self.owed.values()]
+        return [*(transfer.plan for transfer in self.program.transfers()), *self.reductions.values()]
 
     @property
     def sending_seconds(self) -> float:
         return sum(route.seconds for route in self.plans)
 
+    def recorded(self) -> dict[Node, Node]:
+        """Copies of the nodes whose instructions the passes kept, each with the plans that really run for it."""
+        kept = {step.node for step in self.program.body}
+        copies = {node: attrs.evolve(node, plans=[]) for node in self.nodes if node in kept}
+        for transfer in self.program.transfers():
+            if transfer.plan.communicates and transfer.node is not None:
+                copies[transfer.node].plans.append(transfer.plan)
+        return copies
 
-def lower_forward(trace: Trace, likes: Sequence[AbstractValue], policy: Policy) -> Lowered:
-    """The program from the inputs to the outputs, and to the values that backward needs."""
-    lowering = _Lowering(trace, policy, backward=False)
-    with lowering.running():
-        given = [lowering.given(node, like) for node, like in zip(trace.inputs, likes, strict=True)]
-        for node in trace.nodes(backward=False):
-            lowering.replay(node)
-        later = trace.nodes(backward=True)
-        read = [source for node in later for source in node.all_input_nodes] + [*trace.grads.values()]
-        saved: list[Any] = lowering.parts.to_save(read)
-        keys = [key for key in dict.fromkeys(k for node in later for k in node.meta["keys"]) if key in lowering.keys]
-        memories = {id(t._local.memory) for t in given if isinstance(t, ShardedTensor)}
-        detached = [i for i, node in enumerate(trace.outputs) if _mirrors(lowering.env[node], memories)]
-        recorded = {n: lowering.recorder.values.get(getattr(lowering.env[n], "_local", n)) for n in saved}
-        results = [lowering.pinned(node, trace.pinned.get(i)) for i, node in enumerate(trace.outputs)]
-        outputs = list(map(lowering.value_of, results + [_to_save(lowering.env[node]) for node in saved]))
-    lowered = lowering.finish(outputs + [lowering.keys[key] for key in keys])
+
+def lower_forward(
+    trace: Trace, metas: Sequence[AbstractValue], outputs: Mapping[int, Layout], ops: Mapping[Apply, OpLayouts]
+) -> Lowered:
+    """The program from inputs with these `metas` to the outputs, and to the values that backward needs."""
+    lowering, forward, backward = _Lowering(trace, ops, backward=False), trace.forward, trace.backward
+    with lowering.building():
+        given = [lowering.given(value, meta) for value, meta in zip(forward.inputs, metas, strict=True)]
+        for step in forward.body:
+            lowering.lower(step)
+        saved = lowering.parts.to_save([*(value for step in backward.body for value in step.reads), *backward.outputs])
+        keys = [key for key in dict.fromkeys(k for step in backward.body for k in step.keys) if key in lowering.keys]
+        memories = {tensor._local.memory for tensor in given if isinstance(tensor, ShardedTensor)}
+        detached = [i for i, value in enumerate(forward.outputs) if _writes_through(lowering.tensors[value], memories)]
+        recorded: dict[Value | int, Value | None] = {value: lowering.recorded(value) for value in saved}
+        results = [lowering.output(value, outputs.get(i)) for i, value in enumerate(forward.outputs)]
+        made = list(map(lowering.value_of, results + [_to_save(lowering.tensors[value]) for value in saved]))
+    lowered = lowering.finish(made + [lowering.keys[key] for key in keys])
     return attrs.evolve(lowered, saved=recorded | dict.fromkeys(keys), detached=frozenset(detached))
 
 
-def lower_backward(trace: Trace, forward: Lowered, tangents: Mapping[int, AbstractValue], policy: Policy) -> Lowered:
+def lower_backward(
+    trace: Trace, forward: Lowered, tangents: Mapping[int, AbstractValue], ops: Mapping[Apply, OpLayouts]
+) -> Lowered:
     """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
-    lowering, made = _Lowering(trace, policy, backward=True), forward.program.outputs
+    lowering, made = _Lowering(trace, ops, backward=True), forward.program.outputs
     lowering.metas |= forward.metas
-    zero = simplify.zeros(trace, trace.tangents.keys() - tangents.keys())
-    wanted = {
-        i: node for i, node in trace.grads.items() if node not in zero and not trace.feeds[i].isdisjoint(tangents)
-    }
-    inputs_of: dict[fx.Node, list[int]] = {}
-    for i, node in wanted.items():
-        inputs_of.setdefault(node, []).append(i)
+    zero, written = zeros(trace, trace.tangents.keys() - tangents.keys()), trace.backward.written()
+    inputs_of: dict[Value, list[int]] = collections.defaultdict(list)
+    for i, grad in trace.grads.items():
+        if grad not in zero and not trace.feeds[i].isdisjoint(tangents):
+            inputs_of[grad].append(i)
 
-    def emit(node: fx.Node) -> None:
-        for i in inputs_of.pop(node, ()):
-            lowering.emit(i, node, forward.program.inputs[i].like)
+    def emit(grads: Iterable[Value]) -> None:
+        for grad in grads:
+            for i in inputs_of.pop(grad, ()):
+                lowering.emit(i, grad, forward.program.inputs[i].meta)
 
-    with lowering.running():
-        for (item, recorded), value in zip(forward.saved.items(), made[len(trace.outputs) :], strict=True):
-            lowering.given(item, value.like, recorded)
-        for i, node in trace.tangents.items():
-            lowering.tangent(node, tangents.get(i), made[i].like)
-        changed = written(trace.nodes(backward=True))
-        for node in lowering.parts.with_unsaved(trace.nodes(backward=True)):
-            lowering.replay(node, zero)
-            if base(node) not in changed:
-                emit(node)
-        for node in list(inputs_of):
-            emit(node)
+    with lowering.building():
+        for (item, recorded), value in zip(forward.saved.items(), made[len(trace.forward.outputs) :], strict=True):
+            if isinstance(item, Value):
+                lowering.given(item, value.meta, recorded)
+            else:
+                lowering.add_key(item)
+        for i, tangent in trace.tangents.items():
+            lowering.tangent(tangent, tangents.get(i), made[i].meta)
+        for step in lowering.parts.with_unsaved(trace.backward.body):
+            if term := kept_term(trace, step, zero):
+                lowering.tensors[step.makes[0]] = lowering.tensors[term]
+            else:
+                lowering.lower(step)
+            emit(value for value in step.makes if value.memory not in written)
+        emit(list(inputs_of))
     return lowering.finish([])
 
 
@@ -112,130 +131,94 @@ def _to_save(tensor: torch.Tensor) -> torch.Tensor:
     return wrap(kept_weight(tensor._local)) if isinstance(tensor, ShardedTensor) else tensor
 
 
-def _mirrors(tensor: torch.Tensor, memories: Collection[int]) -> bool:
+def _writes_through(tensor: torch.Tensor, memories: Collection[Memory]) -> bool:
     link = tensor._local.write_through if isinstance(tensor, ShardedTensor) else None
-    while link is not None and id(link.source.memory) not in memories:
+    while link is not None and link.source.memory not in memories:
         link = link.source.write_through
     return link is not None
 
 
-class _Lowering(Transcript):
-    """Replays a trace's nodes, each in the layouts that `policy` chooses."""
+class _Lowering(ProgramBuilder):
+    """Evaluates a trace's ops, those of `ops` in the layouts given there."""
 
-    def __init__(self, trace: Trace, policy: Policy, backward: bool) -> None:
+    def __init__(self, trace: Trace, ops: Mapping[Apply, OpLayouts], backward: bool) -> None:
         super().__init__(backward)
-        self.policy = policy
-        self.metas: dict[fx.Node, TensorMeta] = {}
-        self.env: dict[Any, Any] = {}
-        self.parts = Parts(trace, self.env)
-        self.steps: dict[fx.Node, tuple[Call, Strategy]] = {}
-        self.targets: dict[fx.Node, Layout] = {}
-        self.owed: dict[int, Plan] = {}
+        self.ops, self.parts = ops, Parts(trace, self.tensors)
+        self.metas: dict[Value, TensorMeta] = {}
+        self.strategies: dict[Apply, tuple[Call, Strategy]] = {}
+        self.targets: dict[Value, Layout] = {}
+        self.reductions: dict[int, Plan] = {}
         self._emitted: set[Value] = set()
 
     def finish(self, outputs: list[Value]) -> Lowered:
         program = Program(tuple(self.inputs), tuple(self.body), tuple(outputs))
-        return Lowered(program, self.recorder.graph.nodes, self.steps, self.targets, self.owed, {}, metas=self.metas)
+        return Lowered(program, self.recorder.graph.nodes, self.strategies, self.metas, self.targets, self.reductions)
 
-    def given(self, item: Any, like: AbstractValue | None, recorded: Hashable = None) -> Any:
-        if like is None:
-            return self.add_key(item)
-        tensor = self.env[item] = self.add_input(like)
-        if isinstance(tensor, ShardedTensor) and "name" in item.meta:
-            self.recorder.scopes.names[tensor._local] = item.meta["name"]
-        elif isinstance(tensor, ShardedTensor):
-            self.recorder.values[tensor._local] = recorded or object()
+    def given(self, value: Value, meta: AbstractValue, recorded: Value | None = None) -> torch.Tensor:
+        tensor = self.tensors[value] = self.add_input(meta)
+        if isinstance(tensor, ShardedTensor) and value.name:
+            self.recorder.scopes.names[tensor._local] = value.name
+        if isinstance(tensor, ShardedTensor) and recorded:
+            self.recorder.values[tensor._local] = recorded
         return tensor
 
-    def tangent(self, node: fx.Node, like: AbstractValue | None, output: Any) -> None:
+    def recorded(self, value: Value) -> Value | None:
+        tensor = self.tensors[value]
+        return self.recorder.values.get(tensor._local) if isinstance(tensor, ShardedTensor) else None
+
+    def tangent(self, value: Value, given: AbstractValue | None, output: Any) -> None:
         """Bring an output's gradient to what the trace assumed: dense, and sharded if the output is."""
-        meta = node.meta["like"]
-        if isinstance(meta, TensorMeta):
-            meta = meta.with_layout(output.layout.reduced())
-        if like is None:
-            self.env[node] = _zeros(meta)
+        meta = value.meta.with_layout(output.layout.reduced()) if value.is_sharded else value.meta
+        if given is None:
+            self.tensors[value] = wrap(allocate(meta, 0)) if value.is_sharded else abstract_tensor(meta).zero_()
             return
-        tensor = self.given(node, like)
-        if not isinstance(meta, TensorMeta):
-            self.env[node] = (placing.gather(tensor) if isinstance(like, TensorMeta) else tensor).contiguous()
+        tensor = self.given(value, given)
+        if not value.is_sharded:
+            self.tensors[value] = (placing.gather(tensor) if isinstance(given, TensorMeta) else tensor).contiguous()
             return
-        if isinstance(like, TensorMeta) and plan_between(like.layout, meta.layout).communicates:
-            meta = meta.with_layout(like.layout)
-        self.env[node] = tensor if like is meta else placing.reshard(tensor, meta, None)
+        if isinstance(given, TensorMeta) and plan(given.layout, meta.layout).communicates:
+            meta = meta.with_layout(given.layout)
+        self.tensors[value] = tensor if given is meta else placing.reshard(tensor, meta, None)
 
-    def replay(self, node: fx.Node, zero: Collection[fx.Node] = ()) -> None:
-        op: Any = node.target
-        args, kwargs = self.parts.arguments(node)
-        if op is operator.getitem:
-            self.env[node] = list(leaves(args[0]))[args[1]]
-        elif term := simplify.kept_term(node, zero):
-            self.env[node] = self.env[term]
-        else:
-            self.recorder.scopes.forced, self.to_draw = node.meta["scope"], iter(node.meta["keys"])
-            spare_generators((args, kwargs), self.stack)
-            sharded = leaves_of((args, kwargs), ShardedTensor)
-            self.env[node] = self._execute(node, args, kwargs) if sharded else op(*args, **kwargs)
+    def lower(self, step: Apply) -> None:
+        self.recorder.scopes.forced, self.to_draw, self.phase = step.scope, iter(step.keys), step.phase
+        layouts, call = self.ops.get(step, PROPAGATE), self._described(step)
+        read = step.differentiates if layouts == PROPAGATE else ()
+        self.differentiated = [self.metas[value] for value in read if value in self.metas]
+        self.run(step, layouts, self.parts.operands(step, call, layouts))
+        if call is not None:
+            self.strategies[step] = call, self.recorder.graph.nodes[-1].strategy
 
-    def pinned(self, node: fx.Node, layout: Layout | None) -> torch.Tensor:
-        tensor = self.env[node]
+    def output(self, value: Value, layout: Layout | None) -> torch.Tensor:
+        tensor = self.tensors[value]
         if layout is None or getattr(tensor, "sharding", None) == layout:
             return tensor
         return placing.reshard(tensor, dense_meta(layout, tensor.device, NO_DATA, tensor.stride()), None)
 
-    def emit(self, index: int, node: fx.Node, like: Any) -> None:
+    def emit(self, index: int, traced: Value, leaf: AbstractValue) -> None:
         """A gradient's memory becomes its input's, so it must be dense and shared with nothing."""
-        grad = self.env[node]
-        if isinstance(grad, ShardedTensor) and not isinstance(like, TensorMeta):
+        grad = self.tensors[traced]
+        if isinstance(grad, ShardedTensor) and not isinstance(leaf, TensorMeta):
             grad = placing.gather(grad)
         value = self.value_of(grad)
         if value.memory in self._emitted or value.memory in self.inputs or not _is_dense(grad):
             value = self.value_of(grad.clone(memory_format=torch.contiguous_format))
-        if isinstance(value.like, TensorMeta) and isinstance(like, TensorMeta):
-            self.owed[index] = plan_between(value.like.layout, like.layout.reduced())
-            if like.traits.role is None:  # a weight's role decides how its gradient is made
-                self.targets[node] = like.layout.reduced()
+        if value.is_sharded and isinstance(leaf, TensorMeta):
+            self.reductions[index] = plan(value.meta.layout, leaf.layout.reduced())
+            if leaf.traits.role is None:  # a weight's role decides how its gradient is made
+                self.targets[traced] = leaf.layout.reduced()
         self._emitted.add(value.memory)
         self.body.append(Emit((value,), (), index))
 
-    def _execute(self, node: fx.Node, args: tuple, kwargs: dict) -> Any:
-        tensors = leaves_of((args, kwargs), torch.Tensor)
-        call = describe(
-            node.target, args, kwargs, [current(t._local) if isinstance(t, ShardedTensor) else t for t in tensors]
-        )
-        for operand, tensor in zip(operands_of(node), tensors, strict=True):
-            if isinstance(tensor, ShardedTensor):
-                self.metas[operand] = current(tensor._local).meta
-        call = attrs.evolve(call, phase=node.meta["phase"])
-        self.phase = call.phase
-        choice = self.policy(node, call)
-        read = node.meta.get("differentiates", ()) if choice == OpLayouts() else ()
-        self.differentiated = [self.metas[value] for value in read if value in self.metas]
-        args, kwargs = self.parts.sliced(node, call, choice, args, kwargs)
-
-        def proceed(op: Any, args: tuple, kwargs: dict) -> Any:
-            if choice.inputs:
-                layouts = iter(choice.inputs)
-                args, kwargs = substitute((args, kwargs), torch.Tensor, lambda t: _placed(op, t, next(layouts)))
-            return dispatch.execute(op, args, kwargs, choice.outputs)
-
-        result = observers.through(proceed, node.target, args, kwargs)
-        self.steps[node] = call, self.recorder.graph.nodes[-1].strategy
-        return result
-
-
-def _placed(op: Any, tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:
-    if layout is None or not isinstance(tensor, ShardedTensor):
-        return tensor
-    local = current(tensor._local)
-    if local.meta.layout == layout:
-        return tensor
-    if is_view(op) or written_names(op) or (local.meta.layout.pending and not layout.pending):
-        return wrap(view_in_layout(local, layout))
-    return wrap(borrow(local, plan_between(local.meta.layout, layout)))
-
-
-def _zeros(like: AbstractValue) -> torch.Tensor:
-    return wrap(allocate(like, 0)) if isinstance(like, TensorMeta) else abstract_tensor(like).zero_()
+    def _described(self, step: Apply) -> Call | None:
+        """The op's call as it stands now; None if all its operands are plain."""
+        tensors = [self.tensors[value] for value in step.reads]
+        operands = [current(tensor._local) if isinstance(tensor, ShardedTensor) else tensor for tensor in tensors]
+        metas = {v: local.meta for v, local in zip(step.reads, operands, strict=True) if isinstance(local, LocalShards)}
+        if not metas:
+            return None
+        self.metas |= metas
+        return attrs.evolve(describe(step.op, *step.arguments(tensors), operands), phase=step.phase)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

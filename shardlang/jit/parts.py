@@ -13,15 +13,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
-from shardlang import _torch
 from shardlang.core.layout import Layout
-from shardlang.jit.constants import fill_value
-from shardlang.jit.policies import OpLayouts
-from shardlang.jit.traces import Trace, base, filled, operands_of, written
+from shardlang.graph.evaluator import OpLayouts
+from shardlang.graph.program import Apply, Value
+from shardlang.jit.masks import fill_value
+from shardlang.jit.simplify import is_pure
+from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
-from shardlang.rules.call import Call, leaves_of
+from shardlang.rules.call import Call
 from shardlang.rules.choice import choose
 from shardlang.rules.schemas import functional_twin, written_names
 from shardlang.runtime.transport import NO_DATA
@@ -37,80 +37,82 @@ MAX_DEPTH = 64  # of the chain of ops that is run again
 
 
 class Parts:
-    """`env` is the lowering's table of the nodes' tensors."""
+    """`tensors` is the lowering's table of the traced values' tensors."""
 
-    def __init__(self, trace: Trace, env: dict[Any, Any]) -> None:
-        self._env, self._grown = env, _grown(trace)
-        self._made: dict[tuple[fx.Node, Layout], torch.Tensor | None] = {}
+    def __init__(self, trace: Trace, tensors: dict[Value, Any]) -> None:
+        self._tensors, self._makers, self._grown = tensors, trace.joint.makers, _grown(trace)
+        self._made: dict[tuple[Value, Layout], torch.Tensor | None] = {}
 
-    def arguments(self, node: Any) -> tuple[tuple, dict]:
-        """The node's arguments. `shard(x, spec)` has no rule, so it is given its part of a grown `x` here."""
-        args, kwargs = filled((node.args, node.kwargs), self._env.__getitem__)
-        if node.target is placing.reshard and args[2] is None and args[0].device == args[1].device:
-            args = (*self._with_parts(node.args[:1], args[:1], [args[1].layout]), *args[1:])
-        return args, kwargs
+    def operands(self, step: Apply, call: Call | None, layouts: OpLayouts) -> list[torch.Tensor]:
+        """The op's operands, with a part in the place of each grown tensor that it would only slice."""
+        tensors = [self._tensors[value] for value in step.reads]
+        if self._grown.isdisjoint(step.reads):
+            return tensors
+        if step.op is placing.reshard:  # it has no rule, and names the layout itself
+            _, target, source = step.call.args
+            needed: Sequence[Layout | None] = [
+                target.layout if source is None and tensors[0].device == target.device else None
+            ]
+        else:
+            needed = () if call is None else _needed(call, layouts)
+        return self._with_parts(step.reads, tensors, needed)
 
-    def sliced(self, node: fx.Node, call: Call, choice: OpLayouts, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-        """These arguments, with a part in the place of each grown tensor that the op would only slice."""
-        operands = operands_of(node)
-        if self._grown.isdisjoint(operands):
-            return args, kwargs
-        return _filled(node, self._with_parts(operands, leaves_of((args, kwargs), torch.Tensor), _needed(call, choice)))
-
-    def to_save(self, read: Iterable[fx.Node]) -> list[fx.Node]:
+    def to_save(self, read: Iterable[Value]) -> list[Value]:
         """What forward saves for backward to read these: for a tensor that was made in parts, what it grew out of."""
-        in_parts = {node for (node, _), part in self._made.items() if part is not None}
-        read = [node for node in read if node in self._env]
+        in_parts = {value for (value, _), part in self._made.items() if part is not None}
+        read = [value for value in read if value in self._tensors]
         saved, waiting, seen = [], read[::-1], set()
         while waiting:
-            node = waiting.pop()
-            if node not in seen:
-                seen.add(node)
-                if node in in_parts:
-                    waiting += node.all_input_nodes
+            value = waiting.pop()
+            if value not in seen:
+                seen.add(value)
+                if value in in_parts:
+                    waiting += self._makers[value].reads
                 else:
-                    saved.append(node)
-        for node in [node for node in saved if base(node).op == "placeholder" and node not in read]:
-            # Autograd would not have saved this input, so the caller is free to change it before backward.
-            self._env[node] = self._env[node].clone()
+                    saved.append(value)
+        for value in saved:
+            if value.memory not in self._makers and value not in read:
+                # Autograd would not have saved this input, so the caller is free to change it before backward.
+                self._tensors[value] = self._tensors[value].clone()
         return saved
 
-    def with_unsaved(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
-        """Backward's nodes, each after the forward nodes that it needs and that `to_save` left out."""
-        found: dict[fx.Node, None] = {}
+    def with_unsaved(self, steps: Iterable[Apply]) -> list[Apply]:
+        """Backward's ops, each after the forward ops that it needs and whose results `to_save` left out."""
+        found: dict[Apply, None] = {}
 
-        def add(node: fx.Node) -> None:
-            for source in node.all_input_nodes:
-                if source in self._grown and source not in self._env and source not in found:
-                    add(source)
-            found[node] = None
+        def add(step: Apply) -> None:
+            for source in step.reads:
+                if source in self._grown and source not in self._tensors and self._makers[source] not in found:
+                    add(self._makers[source])
+            found[step] = None
 
-        for node in nodes:
-            add(node)
+        for step in steps:
+            add(step)
         return list(found)
 
     def _with_parts(
-        self, operands: Sequence[fx.Node], tensors: Sequence[torch.Tensor], layouts: Sequence[Layout | None]
+        self, values: Sequence[Value], tensors: Sequence[torch.Tensor], layouts: Sequence[Layout | None]
     ) -> list[torch.Tensor]:
         found = list(tensors)
-        for i, (operand, layout) in enumerate(zip(operands, layouts, strict=False)):
-            if layout is None or operand not in self._grown or not _is_slice(tensors[i], layout):
+        for i, (value, layout) in enumerate(zip(values, layouts, strict=False)):
+            if layout is None or value not in self._grown or not _is_slice(tensors[i], layout):
                 continue
-            if (operand, layout) not in self._made:
-                self._made[operand, layout] = self._make(operand, layout)
-            if (part := self._made[operand, layout]) is not None:
+            if (value, layout) not in self._made:
+                self._made[value, layout] = self._make(value, layout)
+            if (part := self._made[value, layout]) is not None:
                 found[i] = part
         return found
 
-    def _make(self, node: fx.Node, layout: Layout) -> torch.Tensor | None:
-        """The node's tensor in `layout`, or as near to that as its rule can make it without communication."""
-        op, operands, whole = node.target, operands_of(node), self._env[node]
-        if not operands:
-            return wrap(allocate(meta_of(layout, whole.stride(), whole.device, NO_DATA), fill_value(node)))
-        if not all(operand in self._env for operand in operands):
+    def _make(self, value: Value, layout: Layout) -> torch.Tensor | None:
+        """The value's tensor in `layout`, or as near to that as its rule can make it without communication."""
+        step, whole = self._makers[value], self._tensors[value]
+        if not step.reads:
+            return wrap(allocate(meta_of(layout, whole.stride(), whole.device, NO_DATA), fill_value(step)))
+        if not all(source in self._tensors for source in step.reads):
             return None  # forward saved the tensor itself
-        tensors = [_sharded(self._env[operand], layout) for operand in operands]
-        call = describe(op, *_filled(node, tensors), [current(tensor._local) for tensor in tensors])
+        tensors = [_sharded(self._tensors[source], layout) for source in step.reads]
+        args, kwargs = step.arguments(tensors)
+        call = describe(step.op, args, kwargs, [current(tensor._local) for tensor in tensors])
         binding = binding_of(call)
         if binding is None or any(binding.missing) or binding.rule.via:
             return None  # a product or a reduction costs too much to run again
@@ -118,47 +120,40 @@ class Parts:
         (result,) = strategy.results
         if any(route.communicates for route in (*strategy.plans, plan(result, layout))) or not _is_slice(whole, result):
             return None
-        parts = self._with_parts(operands, tensors, [route.dst for route in strategy.plans])
-        return observers.through(functools.partial(dispatch.execute, wants=(result,)), op, *_filled(node, parts))
+        parts = self._with_parts(step.reads, tensors, [route.dst for route in strategy.plans])
+        return observers.through(functools.partial(dispatch.execute, wants=(result,)), step.op, *step.arguments(parts))
 
 
-def _grown(trace: Trace) -> set[fx.Node]:
+def _grown(trace: Trace) -> set[Value]:
     """The large tensors that come from a factory or from much smaller ones, and that can be made again later."""
-    if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in trace.graph.nodes):
+    if trace.reshapes_in_place:
         return set()
-    changing = {base(node) for node in (*trace.outputs, *trace.grads.values())} | written(trace.graph.nodes)
-    depths: dict[fx.Node, int] = {}
-    for node in trace.graph.nodes:
-        if _size(node) < MIN_ELEMENTS or not _is_pure(node.target):
+    depths: dict[Value, int] = {}
+    for step in trace.joint.body:
+        value = step.result
+        if value is None or _size(value) < MIN_ELEMENTS or not is_pure(step.op):
             continue
-        sources = node.all_input_nodes
-        grows = all(source in depths or 2 * _size(source) <= _size(node) for source in sources)
-        if not grows or (not sources and fill_value(node) is None):
+        grows = all(source in depths or 2 * _size(source) <= _size(value) for source in step.reads)
+        if not grows or (not step.reads and fill_value(step) is None):
             continue
-        depth = 1 + max((depths.get(source, 0) for source in sources), default=0)
-        if depth <= MAX_DEPTH and changing.isdisjoint(map(base, [node, *sources])):
-            depths[node] = depth
+        depth = 1 + max((depths.get(source, 0) for source in step.reads), default=0)
+        if depth <= MAX_DEPTH and trace.changing.isdisjoint(used.memory for used in (value, *step.reads)):
+            depths[value] = depth
     return set(depths)
 
 
-def _size(node: fx.Node) -> int:
-    return math.prod(node.meta["like"].shape) if "like" in node.meta else 0
+def _size(value: Value) -> int:
+    return math.prod(value.meta.shape)
 
 
-def _is_pure(op: Any) -> bool:
-    if not isinstance(op, _torch.OpOverload) or op.namespace != "aten":
-        return False
-    return not written_names(op) and torch.Tag.nondeterministic_seeded not in op.tags
-
-
-def _needed(call: Call, choice: OpLayouts) -> Sequence[Layout | None]:
+def _needed(call: Call, layouts: OpLayouts) -> Sequence[Layout | None]:
     """The layouts that an op will bring its operands to."""
-    if choice.inputs:
-        return choice.inputs
+    if layouts.inputs:
+        return layouts.inputs
     binding = binding_of(call)
     if binding is None or (written_names(call.op) and not functional_twin(call.op)):
         return ()
-    return [route.dst for route in choose(binding, call, choice.outputs, bool(written_names(call.op))).plans]
+    return [route.dst for route in choose(binding, call, layouts.outputs, bool(written_names(call.op))).plans]
 
 
 def _is_slice(tensor: torch.Tensor, layout: Layout) -> bool:
@@ -174,8 +169,3 @@ def _sharded(tensor: torch.Tensor, beside: Layout) -> ShardedTensor:
         return tensor
     whole = Layout.whole(tensor.shape, beside.mesh, tensor.dtype)
     return wrap(replicated_shards(tensor, meta_of(whole, tensor.stride(), tensor.device, NO_DATA)))
-
-
-def _filled(node: fx.Node, tensors: Iterable[torch.Tensor]) -> tuple[tuple, dict]:
-    remaining = iter(tensors)
-    return filled((node.args, node.kwargs), lambda _: next(remaining))

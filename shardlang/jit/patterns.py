@@ -17,9 +17,9 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang.jit.blanks import AbstractValue
 from shardlang.rules.call import leaves_of, substitute
 from shardlang.rules.schemas import overloads
+from shardlang.tensor.abstract import AbstractValue
 
 aten = torch.ops.aten
 
@@ -83,12 +83,12 @@ def can_evaluate(op: Any) -> bool:
     return op in _EVALUATORS or (is_pointwise and op.namespace == "aten")
 
 
-def evaluate(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
-    """The result of `op`, which has the shape and dtype of `like`. The arguments have a pattern for each tensor."""
+def evaluate(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
+    """The result of `op`, which has the shape and dtype of `meta`. The arguments have a pattern for each tensor."""
     if "device" in kwargs:
         kwargs = kwargs | {"device": torch.device("cpu")}
     try:
-        return _EVALUATORS.get(op, _pointwise)(op, args, kwargs, like)
+        return _EVALUATORS.get(op, _pointwise)(op, args, kwargs, meta)
     except RuntimeError as error:  # such as a view that merges dimensions whose steps do not line up
         raise IrregularError from error
 
@@ -99,20 +99,20 @@ def _reach(shape: Sequence[int], steps: Sequence[int]) -> tuple[int, int]:
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 
 
-def _arange(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
-    if like.shape[0] > MAX_VALUES:
+def _arange(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
+    if meta.shape[0] > MAX_VALUES:
         raise IrregularError
-    return pattern(like.shape, op(*args, **kwargs | {"dtype": like.dtype}), [1])
+    return pattern(meta.shape, op(*args, **kwargs | {"dtype": meta.dtype}), [1])
 
 
-def _literal(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _literal(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     """`torch.tensor(number)`. One with dimensions may share its memory with an array that changes."""
-    if like.shape:
+    if meta.shape:
         raise IrregularError
     return pattern((), args[0].cpu().view(1), ())
 
 
-def _view(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _view(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     """Views act linearly on strides, which cannot be negative: so view the steps of each sign, and subtract."""
     source = args[0]
 
@@ -122,14 +122,14 @@ def _view(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
 
     up, down = viewed(1), viewed(-1)
     steps = [a - b for a, b in zip(up.stride(), down.stride(), strict=True)]
-    return pattern(like.shape, source.values, steps, source.offset + up.storage_offset() - down.storage_offset())
+    return pattern(meta.shape, source.values, steps, source.offset + up.storage_offset() - down.storage_offset())
 
 
-def _repeat(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
-    source, steps = args[0], args[0].steps_in(like.shape)
+def _repeat(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
+    source, steps = args[0], args[0].steps_in(meta.shape)
     if any(step and count > 1 for step, count in zip(steps, args[1], strict=True)):
         raise IrregularError
-    return pattern(like.shape, source.values, steps, source.offset)
+    return pattern(meta.shape, source.values, steps, source.offset)
 
 
 def _shared_steps(operands: Sequence[Pattern], shape: Sequence[int]) -> tuple[int, ...] | None:
@@ -138,11 +138,11 @@ def _shared_steps(operands: Sequence[Pattern], shape: Sequence[int]) -> tuple[in
     return None if len(found) > 1 else next(iter(found), (0,) * len(shape))
 
 
-def _pointwise(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _pointwise(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     operands = leaves_of((args, kwargs), Pattern)
-    steps = _shared_steps(operands, like.shape)
+    steps = _shared_steps(operands, meta.shape)
     if steps is None:
-        return _across(op, args, kwargs, like)
+        return _across(op, args, kwargs, meta)
     length = max(len(operand.values) for operand in operands)
 
     def values(operand: Pattern) -> torch.Tensor:
@@ -151,24 +151,24 @@ def _pointwise(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Patte
         )  # promotion tells them apart
 
     args, kwargs = substitute((args, kwargs), Pattern, values)
-    return pattern(like.shape, op(*args, **kwargs).to(like.dtype).view(-1), steps, -_reach(like.shape, steps)[0])
+    return pattern(meta.shape, op(*args, **kwargs).to(meta.dtype).view(-1), steps, -_reach(meta.shape, steps)[0])
 
 
 _COMPARISONS = set(overloads("eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor"))
 
 
-def _across(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _across(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     """Subtract or compare two arithmetic progressions that run in different directions, as `column <= row` does."""
     if kwargs or not (op is aten.sub.Tensor or op in _COMPARISONS) or args[0].values.dtype != args[1].values.dtype:
         raise IrregularError
-    (first, first_steps), (second, second_steps) = (_progression(operand, like.shape) for operand in args)
+    (first, first_steps), (second, second_steps) = (_progression(operand, meta.shape) for operand in args)
     steps = [a - b for a, b in zip(first_steps, second_steps, strict=True)]
-    low, high = _reach(like.shape, steps)
+    low, high = _reach(meta.shape, steps)
     if high - low > MAX_VALUES:
         raise IrregularError
     difference = torch.arange(low, high + 1, device="cpu") + (first - second)
-    values = op(difference, torch.zeros_like(difference)).to(like.dtype)
-    return pattern(like.shape, values, steps, -low)
+    values = op(difference, torch.zeros_like(difference)).to(meta.dtype)
+    return pattern(meta.shape, values, steps, -low)
 
 
 def _progression(operand: Pattern, shape: Sequence[int]) -> tuple[int, list[int]]:
@@ -181,31 +181,31 @@ def _progression(operand: Pattern, shape: Sequence[int]) -> tuple[int, list[int]
     return int(terms[operand.offset]), [step * int(second - first) for step in operand.steps_in(shape)]
 
 
-def _triangle(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _triangle(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     source, diagonal = args[0], args[1] if len(args) > 1 else 0
-    zero = constant((), 0, like.dtype)
-    rows, columns = like.shape[-2:]
+    zero = constant((), 0, meta.dtype)
+    rows, columns = meta.shape[-2:]
     if op is aten.tril.default:
-        return _pointwise(aten.where.self, (lower_triangle(rows, columns, diagonal), source, zero), {}, like)
-    return _pointwise(aten.where.self, (lower_triangle(rows, columns, diagonal - 1), zero, source), {}, like)
+        return _pointwise(aten.where.self, (lower_triangle(rows, columns, diagonal), source, zero), {}, meta)
+    return _pointwise(aten.where.self, (lower_triangle(rows, columns, diagonal - 1), zero, source), {}, meta)
 
 
-def _along_a_dimension(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _along_a_dimension(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     """Run an op that works along one dimension on a single line, if the operands vary along no other."""
-    if not like.shape or max(like.shape) > MAX_VALUES:
+    if not meta.shape or max(meta.shape) > MAX_VALUES:
         raise IrregularError
-    dim = (args[1] if len(args) > 1 else 0) % len(like.shape)
-    steps = tuple(int(d == dim) for d in range(len(like.shape)))
+    dim = (args[1] if len(args) > 1 else 0) % len(meta.shape)
+    steps = tuple(int(d == dim) for d in range(len(meta.shape)))
 
     def line(operand: Pattern) -> torch.Tensor:
         if not operand.is_constant and operand.steps != steps:
             raise IrregularError
         return operand.values.expand(operand.shape[dim])
 
-    return pattern(like.shape, op(substitute(args[0], Pattern, line), 0, **kwargs), steps)
+    return pattern(meta.shape, op(substitute(args[0], Pattern, line), 0, **kwargs), steps)
 
 
-def _index(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
+def _index(op: Any, args: tuple, kwargs: dict, meta: AbstractValue) -> Pattern:
     """`source[i0, i1, ...]`, with a tensor of indices in range for every dimension."""
     source, indices = args
     if len(indices) != len(source.shape):
@@ -214,11 +214,11 @@ def _index(op: Any, args: tuple, kwargs: dict, like: AbstractValue) -> Pattern:
         if index is None or index.values.dtype != torch.int64 or index.values.min() < 0 or index.values.max() >= size:
             raise IrregularError
     used = [(index, step) for index, step in zip(indices, source.steps, strict=True) if step]
-    steps = _shared_steps([index for index, _ in used], like.shape)
+    steps = _shared_steps([index for index, _ in used], meta.shape)
     if steps is None:
         raise IrregularError
     places = source.offset + sum(step * index.values for index, step in used)
-    return pattern(like.shape, source.values[places].view(-1), steps, -_reach(like.shape, steps)[0])
+    return pattern(meta.shape, source.values[places].view(-1), steps, -_reach(meta.shape, steps)[0])
 
 
 _EVALUATORS: dict[Any, Callable[[Any, tuple, dict, AbstractValue], Pattern]] = {

@@ -1,97 +1,121 @@
-"""Rewrites of a traced graph that hold under any specs."""
+"""Passes over a traced program that hold under any specs, and what can be said of its gradients."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import torch
-from torch import fx
 
 from shardlang import _torch
-from shardlang.jit.traces import Trace, base, operands_of, other_arguments, written
+from shardlang.graph.program import Apply, Program, Value
+from shardlang.jit.tracing import Trace
 from shardlang.rules.schemas import is_view, written_names
-from shardlang.tensor.local_shards import TensorMeta
 
 aten = torch.ops.aten
-_SHAPE_ONLY = ("_like", "new_")
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
 
 
-def simplify(trace: Trace) -> None:
-    """Drop the views that change nothing. Make equal views and casts one, so that their moves can be shared, and
-    equal tensors that no activation goes into, such as the mask that each layer makes."""
-    if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in trace.graph.nodes):
-        return
-    seen: dict[Any, fx.Node] = {}
-    replaced: dict[fx.Node, fx.Node] = {}
-    changing = {base(node) for node in (*trace.outputs, *trace.grads.values())} | written(trace.graph.nodes)
-    for node in [node for node in trace.graph.nodes if node.op == "call_function" and "like" in node.meta]:
-        repeatable = node.target is aten._to_copy.default or _is_pure_and_not_an_activation(node)
-        if is_view(node.target) or (repeatable and changing.isdisjoint(map(base, [node, *node.all_input_nodes]))):
-            key = (node.target, *operands_of(node), other_arguments(node), node.meta["backward"])
-            same = _original(node) or seen.setdefault(key, node)
-            if same is not node:
-                replaced[node] = same
-                node.replace_all_uses_with(same)
-                trace.graph.erase_node(node)
-    for node in trace.nodes(backward=True):
-        node.meta["differentiates"] = [replaced.get(read, read) for read in node.meta.get("differentiates", ())]
-    trace.outputs = [replaced.get(node, node) for node in trace.outputs]
-    trace.grads = {i: replaced.get(node, node) for i, node in trace.grads.items()}
-    kept = {*trace.outputs, *trace.grads.values()}
-    for node in reversed(trace.graph.nodes):
-        if (is_view(node.target) or node.target is operator.getitem) and not node.users and node not in kept:
-            trace.graph.erase_node(node)
+def simplify(trace: Trace) -> Trace:
+    """Drop the views that change nothing, and make equal values one.
+
+    Those are equal views and casts, so that their moves can be shared, and equal tensors that no activation goes
+    into, such as the mask that each layer makes.
+    """
+    if trace.reshapes_in_place:
+        return trace
+    renamed: dict[Value, Value] = {}
+    makers: dict[Value, Apply] = {}
+    seen: dict[Hashable, Value] = {}
+    body = []
+
+    def latest(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(renamed.get(value, value) for value in values)
+
+    for old in trace.joint.body:
+        reads = latest(old.reads)
+        makes = tuple(v if v.base in (None, *reads[:1]) else attrs.evolve(v, base=reads[0]) for v in old.makes)
+        step = attrs.evolve(old, reads=reads, makes=makes, differentiates=latest(old.differentiates))
+        if step.result and (is_view(step.op) or _is_repeatable(step, trace.changing)):
+            key = (step.op, reads, step.other_arguments, step.backward)
+            same = _original(step, makers) or seen.setdefault(key, step.result)
+            if same is not step.result:
+                renamed[old.makes[0]] = same
+                continue
+        renamed.update(zip(old.makes, makes, strict=True))
+        makers.update(dict.fromkeys(makes, step))
+        body.append(step)
+    body = _without_unread_views(body, latest(trace.joint.outputs))
+    forward, backward = (
+        Program(program.inputs, tuple(s for s in body if s.backward == is_backward), latest(program.outputs))
+        for program, is_backward in ((trace.forward, False), (trace.backward, True))
+    )
+    return attrs.evolve(trace, forward=forward, backward=backward)
 
 
-def _is_pure_and_not_an_activation(node: fx.Node) -> bool:
-    op: Any = node.target
-    if not isinstance(op, _torch.OpOverload) or op is aten.lift_fresh_copy.default:
+def is_pure(op: Any) -> bool:
+    """Whether running the op again gives the same result, and changes nothing."""
+    return bool(_torch.aten_name(op)) and not written_names(op) and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def _is_repeatable(step: Apply, changing: set[Value]) -> bool:
+    if not is_pure(step.op) or step.op is aten.lift_fresh_copy.default:
         return False
-    sources = [source.meta.get("like") for source in node.all_input_nodes]
-    if any(
-        isinstance(like, TensorMeta) and (like.dtype.is_floating_point or like.dtype.is_complex) for like in sources
-    ):
+    dtypes = [value.meta.dtype for value in step.reads if value.is_sharded]
+    reads_activation = any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+    if reads_activation and step.op is not aten._to_copy.default:
         return False
-    return op.namespace == "aten" and not written_names(op) and torch.Tag.nondeterministic_seeded not in op.tags
+    return changing.isdisjoint(value.memory for value in step.reads + step.makes)
 
 
-def _original(node: fx.Node) -> fx.Node | None:
-    source: Any = node.args[0] if node.args else None
-    if node.target in (aten.detach.default, aten.alias.default):
+def _original(step: Apply, makers: Mapping[Value, Apply]) -> Value | None:
+    """The earlier value that a view is just another name for."""
+    if not is_view(step.op):
+        return None
+    source = step.reads[0]
+    if step.op in (aten.detach.default, aten.alias.default):
         return source
-    if node.target is aten.t.default and source.target is aten.t.default:
-        return source.args[0]
-    reshapes = node.target in (aten.view.default, aten._unsafe_view.default, aten.expand.default)
-    return source if reshapes and node.meta["like"].shape == source.meta["like"].shape else None
+    if step.op is aten.t.default and source in makers and makers[source].op is aten.t.default:
+        return makers[source].reads[0]
+    return source if step.op in _RESHAPES and step.makes[0].meta.shape == source.meta.shape else None
 
 
-def zeros(trace: Trace, absent: Collection[int]) -> set[fx.Node]:
-    """The backward nodes that are zero because the outputs `absent` got no gradient: it is linear in those."""
-    targets = written(trace.nodes(backward=True))
-    zero = {node for i, node in trace.tangents.items() if i in absent}
-    live = set(trace.tangents.values()) - zero
-    for node in trace.nodes(backward=True):
-        sources = node.all_input_nodes
-        if not live.isdisjoint(sources) or base(node) in targets:
-            live.add(node)
-        elif not zero.isdisjoint(sources) and not any(mark in str(node.target) for mark in _SHAPE_ONLY):
-            zero.add(node)
+def _without_unread_views(body: list[Apply], outputs: Iterable[Value]) -> list[Apply]:
+    needed, kept = set(outputs), []
+    for step in reversed(body):
+        if not (is_view(step.op) and needed.isdisjoint(step.makes)):
+            kept.append(step)
+            needed.update(step.reads)
+    return kept[::-1]
+
+
+def zeros(trace: Trace, absent: Collection[int]) -> set[Value]:
+    """The backward values that are zero because the outputs `absent` got no gradient: it is linear in those."""
+    written = trace.backward.written()
+    zero = {value for i, value in trace.tangents.items() if i in absent}
+    live = set(trace.backward.inputs) - zero
+    for step in trace.backward.body:
+        name = _torch.aten_name(step.op)
+        reads_only_shapes = name.endswith("_like") or name.startswith("new_")
+        for value in step.makes:
+            if not live.isdisjoint(step.reads) or value.memory in written:
+                live.add(value)
+            elif not zero.isdisjoint(step.reads) and not reads_only_shapes:
+                zero.add(value)
     return zero
 
 
-def kept_term(node: fx.Node, zero: Collection[fx.Node]) -> fx.Node | None:
+def makes_only_zeros(step: Apply, zero: Collection[Value]) -> bool:
+    return bool(step.makes) and all(value in zero for value in step.makes)
+
+
+def kept_term(trace: Trace, step: Apply, zero: Collection[Value]) -> Value | None:
     """For a sum of which one term is zero, the other term, if that can stand for it."""
-    terms = (
-        [term for term in node.all_input_nodes if term not in zero] if zero and node.target is aten.add.Tensor else []
-    )
-    if (
-        len(terms) != 1
-        or len(node.all_input_nodes) != 2
-        or node.kwargs
-        or any(written_names(u.target) for u in node.users)
-    ):
+    if step.op is not aten.add.Tensor or len(step.reads) != 2 or step.call.kwargs:
         return None
-    a, b = terms[0].meta["like"], node.meta["like"]
+    terms, total = [term for term in step.reads if term not in zero], step.makes[0]
+    if len(terms) != 1 or any(written_names(reader.op) for reader in trace.backward.readers[total]):
+        return None
+    a, b = terms[0].meta, total.meta
     return terms[0] if (type(a), a.shape, a.stride, a.dtype) == (type(b), b.shape, b.stride, b.dtype) else None

@@ -3,84 +3,90 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 
-MAX_DEPTH = 64
-_ATOMS = {type(None), bool, int, str, torch.dtype, torch.device}
+MAX_DEPTH = 64  # of objects inside objects
 
 
-def flatten(value: Any) -> tuple[list[torch.Tensor], Hashable]:
-    """The tensors in `value`, and all the rest of it as a skeleton that compares by value."""
+class Skeleton(NamedTuple):
+    """All of a value but its tensors. It compares by value."""
+
+    tree: Any  # PyTorch's description of the containers
+    leaves: tuple[_Constant | _Object | None, ...]  # None stands for a tensor
+
+
+class _Constant(NamedTuple):
+    value: Any
+    kind: type  # 1 is not True
+    text: str  # and 0.0 is not -0.0
+
+
+class _Object(NamedTuple):
+    kind: Any
+    attributes: Skeleton
+
+
+def flatten(value: Any) -> tuple[list[torch.Tensor], Skeleton]:
     tensors: list[torch.Tensor] = []
-    return tensors, _skeleton(value, tensors, MAX_DEPTH)
+    try:
+        return tensors, _skeleton(value, tensors, MAX_DEPTH)
+    except RecursionError:
+        raise ShardingError(
+            f"jit cannot look more than {MAX_DEPTH} levels into an argument or a result: pass its tensors"
+        ) from None
 
 
-def unflatten(skeleton: Any, tensors: Sequence[Any]) -> Any:
-    return _built(skeleton, iter(tensors))
+def unflatten(skeleton: Skeleton, tensors: Iterable[Any]) -> Any:
+    remaining, built = iter(tensors), []
+    for leaf in skeleton.leaves:
+        if isinstance(leaf, _Object):
+            built.append(leaf.kind.__new__(leaf.kind))
+            vars(built[-1]).update(unflatten(leaf.attributes, remaining))
+        else:
+            built.append(next(remaining) if leaf is None else leaf.value)
+    return _torch.tree_unflatten(built, skeleton.tree)
 
 
-def constants(skeleton: Any) -> Iterator[Any]:
+def constants(skeleton: Skeleton) -> Iterator[Any]:
     """The leaves that are not tensors."""
-    if skeleton is not None:
-        how, detail, parts = skeleton
-        yield from [detail] if how == "constant" else (leaf for part in parts for leaf in constants(part))
+    for leaf in skeleton.leaves:
+        if isinstance(leaf, _Object):
+            yield from constants(leaf.attributes)
+        elif leaf is not None:
+            yield leaf.value
 
 
-def paths(skeleton: Any) -> Iterator[str]:
+def paths(skeleton: Skeleton) -> Iterator[str]:
     """Where each tensor lies, such as `0.logits`."""
-    if skeleton is None:
-        yield ""
-    elif skeleton[0] != "constant":
-        how, detail, parts = skeleton
-        keys = detail if how == "dict" else detail.context if how == "pytree" else None
-        if not isinstance(keys, list | tuple) or len(keys) != len(parts):
-            keys = [""] if how == "object" else range(len(parts))
-        for key, part in zip(keys, parts, strict=True):
-            yield from (f"{key}.{path}".strip(".") for path in paths(part))
+    for path, leaf in zip(_torch.tree_paths(skeleton.tree), skeleton.leaves, strict=True):
+        if isinstance(leaf, _Object):
+            yield from (".".join([*path, inner]) for inner in paths(leaf.attributes))
+        elif leaf is None:
+            yield ".".join(path)
 
 
-def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Any:
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return None
-    kind, how = type(value), "constant"
+def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Skeleton:
     if not depth:
-        raise ShardingError(f"jit cannot look more than {MAX_DEPTH} levels into a {kind.__name__}: pass its tensors")
-    detail: Any = kind
-    if kind is tuple or kind is list:
-        how, parts = "sequence", value
-    elif kind is dict:
-        how, detail, parts = "dict", tuple(value), value.values()
-    elif kind not in _ATOMS and (opened := _torch.tree_open(value)):
-        how, (parts, detail) = "pytree", opened
-    elif hasattr(value, "__dict__") and not callable(value) and _is_ordinary(kind):
-        how, parts = "object", [vars(value)]
-    else:
-        return how, value, (kind, repr(value)) if kind is float else (kind,)  # 1 is not True, and 0.0 not -0.0
-    return how, detail, tuple([_skeleton(part, tensors, depth - 1) for part in parts])
+        raise RecursionError
+    found, tree = _torch.tree_flatten(value)
+    leaves: list[_Constant | _Object | None] = []
+    for leaf in found:
+        kind = type(leaf)
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            leaves.append(None)
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and _is_ordinary(kind):
+            leaves.append(_Object(kind, _skeleton(vars(leaf), tensors, depth - 1)))
+        else:
+            leaves.append(_Constant(leaf, kind, repr(leaf) if kind is float else ""))
+    return Skeleton(tree, tuple(leaves))
 
 
 def _is_ordinary(kind: type) -> bool:
     return kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-
-
-def _built(skeleton: Any, tensors: Iterator[Any]) -> Any:
-    if skeleton is None:
-        return next(tensors)
-    how, detail, parts = skeleton
-    if how == "constant":
-        return detail
-    parts = [_built(part, tensors) for part in parts]
-    if how == "object":
-        made = detail.__new__(detail)
-        vars(made).update(parts[0])
-        return made
-    if how == "pytree":
-        return _torch.tree_unflatten(parts, detail)
-    return dict(zip(detail, parts, strict=True)) if how == "dict" else detail(parts)

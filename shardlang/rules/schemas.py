@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardlang import _torch
+from shardlang.rules.call import leaves
 
 aten: Any = torch.ops.aten
 
@@ -46,8 +47,7 @@ def written_leaves(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     if not (names := written_names(op)):
         return []
     named = dict(zip((formal.name for formal in _torch.schema(op).arguments), args, strict=False)) | kwargs
-    values = [named.get(name) for name in names]
-    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
+    return list(leaves([named.get(name) for name in names]))
 
 
 def is_view(op: Any) -> bool:

@@ -6,6 +6,7 @@ A task is kept as data, so that it can also become a line of a jitted program. O
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import dense_stride, leaves
+from shardlang.rules.call import dense_stride, leaves, substitute
 from shardlang.rules.costs import Work, all_bytes
 from shardlang.rules.table import TABLE
 from shardlang.runtime.interpreter import InFlightMoves, Move
@@ -42,6 +43,12 @@ class LocalCall(NamedTuple):
     fn: Any
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] = {}
+
+    @staticmethod
+    def of(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: Any) -> LocalCall:
+        """The call, with an `Argument` in the place of each value of type `kind`."""
+        numbers = itertools.count()
+        return LocalCall(fn, *substitute((tuple(args), kwargs), kind, lambda _: Argument(next(numbers))))
 
     def source(self, names: Sequence[str], constants: dict[str, Any], bare: bool = True) -> str:
         """The call as an expression. What has no literal is added to `constants`."""

@@ -31,6 +31,7 @@ from shardlang.rules.strategy import Strategy, gathering
 from shardlang.rules.table import TABLE
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
+from shardlang.tensor.abstract import abstract_tensor, without_data
 from shardlang.tensor.actions import move
 from shardlang.tensor.execution import Decision, ExpandedRun, LocalRun, like_results
 from shardlang.tensor.gathers import drop_activation, note_cast
@@ -226,12 +227,9 @@ def _decomposition(call: Call) -> Callable[..., Any] | None:
     if torch.Tag.nondeterministic_seeded in call.op.tags or _Trial(call.op) in trials:
         return None
 
-    def dry(meta: Any) -> torch.Tensor:
-        return wrap(LocalShards(meta.on(NO_DATA), []))
-
     try:
-        with observers.observing(*trials, _Trial(call.op), alone=True), _torch.without_modes():
-            args, kwargs = substitute((call.args, call.kwargs), Operand, dry)
+        with without_data(*trials, _Trial(call.op)):
+            args, kwargs = substitute((call.args, call.kwargs), Operand, lambda meta: abstract_tensor(meta.on(NO_DATA)))
             found = list(leaves(parts(*args, **kwargs)))
     except Exception:
         return None

@@ -12,7 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardlang import _torch
-from shardlang.graph.scopes import Scope, Scopes
+from shardlang.graph.program import Scope
+from shardlang.graph.scopes import Scopes
 from shardlang.nn.modules import named_tensors
 from shardlang.tensor.sharded import ShardedTensor
 from shardlang.testing.closeness import difference, weights_for, whole

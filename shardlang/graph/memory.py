@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from shardlang.jit.program import Emit, Program, StartBucket, Value
+from shardlang.graph.program import Emit, Program, StartBucket, Value
 from shardlang.plans.steps import busiest_bytes
 from shardlang.tensor.gradients import IN_FLIGHT_BYTES
 
@@ -48,4 +48,4 @@ def staging_bytes(gradients: list[int]) -> int:
 
 
 def _is_kept_gradient(step: Any) -> bool:
-    return isinstance(step, Emit) and not getattr(getattr(step.reads[0].like, "layout", None), "pending", ())
+    return isinstance(step, Emit) and not getattr(getattr(step.reads[0].meta, "layout", None), "pending", ())

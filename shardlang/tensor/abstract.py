@@ -1,4 +1,4 @@
-"""Tensors without data, and the block in which they are used."""
+"""Tensors without data. Tracing, lowering, pricing and advice all run the ordinary dispatch on them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,20 @@ from typing import Any, TypeAlias
 import torch
 
 from shardlang import _torch
+from shardlang.core.layout import Layout
 from shardlang.rules.call import Result, leaves
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
-from shardlang.tensor.local_shards import LocalShards, TensorMeta
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
 
 AbstractValue: TypeAlias = TensorMeta | Result  # all of a sharded or a plain tensor but its data
+
+
+def abstract(layout: Layout, device: torch.device | str = "cpu") -> ShardedTensor:
+    """A tensor with a layout and no data. Ops on it are planned and recorded, and compute nothing."""
+    return wrap(LocalShards(dense_meta(layout, torch.device(device), NO_DATA), []))
 
 
 def abstract_value(tensor: torch.Tensor) -> AbstractValue:
@@ -25,16 +31,19 @@ def abstract_value(tensor: torch.Tensor) -> AbstractValue:
     return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
-def abstract_tensor(like: AbstractValue) -> torch.Tensor:
-    """A tensor without data. A plain one is fake, so this needs `without_data`."""
-    if isinstance(like, TensorMeta):
-        return wrap(LocalShards(like, []))
-    return torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
+def abstract_tensor(meta: AbstractValue) -> torch.Tensor:
+    """A tensor without data. A plain one is a fake tensor, so it needs `without_data(plain=True)`."""
+    if isinstance(meta, TensorMeta):
+        return wrap(LocalShards(meta, []))
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=meta.device)
 
 
 @contextlib.contextmanager
-def without_data(*watching: observers.Observer) -> Iterator[contextlib.ExitStack]:
-    """A block that computes nothing, draws nothing, and is seen by these observers alone."""
+def without_data(*watching: observers.Observer, plain: bool = False) -> Iterator[contextlib.ExitStack]:
+    """A block that leaves the random stream as it was, and that only these observers see.
+
+    With `plain`, plain tensors have no data in it either.
+    """
     grad = torch.is_grad_enabled()
     with (
         torch.inference_mode(False),
@@ -42,15 +51,17 @@ def without_data(*watching: observers.Observer) -> Iterator[contextlib.ExitStack
         torch.random.fork_rng([]),
         observers.observing(*watching, alone=True),
         _torch.without_modes(),
-        _torch.FakeTensorMode(allow_non_fake_inputs=True),
         contextlib.ExitStack() as stack,
     ):
-        if _torch.saving_is_hooked():  # a checkpoint around the call must not see the trace
+        if plain:
+            stack.enter_context(_torch.FakeTensorMode(allow_non_fake_inputs=True))
+        if _torch.saving_is_hooked():  # a checkpoint around the block must not see it
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))
         yield stack
 
 
 def spare_generators(values: Any, stack: contextlib.ExitStack) -> None:
+    """Put the generators among `values` back as they are now, when the block of `stack` ends."""
     for value in leaves(values):
         if isinstance(value, torch.Generator):
             stack.callback(value.set_state, value.get_state())

@@ -1,27 +1,24 @@
-"""Notes all that happens to tensors without data, as the instructions of a program."""
+"""An evaluator that writes down all that happens to its tensors, as the instructions of a lowered program."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from shardlang import _torch
-from shardlang.core.errors import FallbackWarning
+from shardlang.graph.evaluator import Evaluator
+from shardlang.graph.program import Apply, Compute, Draw, Instruction, Reshard, Scope, Unwrap, Value, results_of
 from shardlang.graph.recording import Recorder
-from shardlang.graph.scopes import Scope
-from shardlang.jit.blanks import AbstractValue, abstract_tensor, abstract_value, without_data
-from shardlang.jit.program import Compute, Draw, Instruction, Plain, Reshard, Unwrap, Value
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import leaves, leaves_of, substitute
+from shardlang.rules.call import leaves_of
 from shardlang.rules.schemas import is_view, written_leaves
 from shardlang.rules.traits import Phase
-from shardlang.tensor import observers
+from shardlang.tensor.abstract import AbstractValue, abstract_tensor, abstract_value
 from shardlang.tensor.actions import Argument, LocalCall, Task, move
 from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.random_keys import Key
@@ -29,10 +26,11 @@ from shardlang.tensor.sharded import ShardedTensor
 from shardlang.tensor.write_through import current
 
 
-class Transcript(observers.Observer):
+class ProgramBuilder(Evaluator):
     """A `Value` stands for a list of shards, which aliases of a `LocalShards` share, or for a fake plain tensor."""
 
     def __init__(self, backward: bool) -> None:
+        super().__init__()
         self.backward, self.recorder = backward, Recorder()
         self.phase = Phase.BACKWARD if backward else Phase.FORWARD
         self.keys: dict[int, Value] = {}  # by the key that the trace drew, so that a replayed draw is the same
@@ -42,21 +40,15 @@ class Transcript(observers.Observer):
         self._values: dict[int, tuple[Any, Value]] = {}
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def building(self) -> Iterator[None]:
         self.recorder.scopes.forced = Scope(backward=self.backward)
-        with (
-            without_data(self.recorder, self) as self.stack,
-            torch.no_grad(),
-            _torch.without_autocast(),
-            warnings.catch_warnings(action="ignore", category=FallbackWarning),  # the trace has warned
-            _PlainOps(self),
-        ):
+        with self.running(self.recorder, plain=True), _PlainOps(self):
             yield
 
-    def add_input(self, like: AbstractValue) -> torch.Tensor:
-        tensor = abstract_tensor(like)
+    def add_input(self, meta: AbstractValue) -> torch.Tensor:
+        tensor = abstract_tensor(meta)
         self.inputs.append(
-            self._name(tensor._local.shards if isinstance(tensor, ShardedTensor) else tensor, Value(like))
+            self._name(tensor._local.shards if isinstance(tensor, ShardedTensor) else tensor, Value(meta))
         )
         return tensor
 
@@ -68,7 +60,7 @@ class Transcript(observers.Observer):
         if not isinstance(tensor, ShardedTensor):
             return self._values[id(tensor)][1]
         local = current(tensor._local)
-        if self._value(local).like is not local.meta:
+        if self._value(local).meta is not local.meta:
             local = move(local, plan_between(local.meta.layout, local.meta.layout), borrow=local.plain is None)
         return self._value(local)
 
@@ -103,12 +95,11 @@ class Transcript(observers.Observer):
     def plain(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
         tensors = leaves_of((args, kwargs), _torch.FakeTensor)
         targets = list(map(id, written_leaves(op, args, kwargs)))
-        reads, slots = tuple(self._values[id(t)][1] for t in tensors), itertools.count()
-        new = {i: t for i, t in enumerate(leaves(result)) if isinstance(t, torch.Tensor) and id(t) not in targets}
-        makes = tuple(self._name(t, Value(abstract_value(t), reads[0] if is_view(op) else None)) for t in new.values())
-        call = LocalCall(op, *substitute((args, kwargs), _torch.FakeTensor, lambda _: Argument(next(slots))))
-        picks = None if new.get(0) is result and result is not None else tuple(new)
-        self._add(Plain, reads, makes, call, picks, writes=tuple(i for i, t in enumerate(tensors) if id(t) in targets))
+        reads = tuple(self._values[id(tensor)][1] for tensor in tensors)
+        new, picks = results_of(result, lambda leaf: isinstance(leaf, torch.Tensor) and id(leaf) not in targets)
+        makes = tuple(self._name(t, Value(abstract_value(t), reads[0] if is_view(op) else None)) for t in new)
+        writes = tuple(i for i, tensor in enumerate(tensors) if id(tensor) in targets)
+        self._add(Apply, reads, makes, LocalCall.of(op, args, kwargs, _torch.FakeTensor), picks, writes=writes)
 
     def _value(self, local: LocalShards) -> Value:
         return self._values[id(local.shards if local.plain is None else local.plain)][1]
@@ -122,9 +113,9 @@ class Transcript(observers.Observer):
 
 
 class _PlainOps(_torch.TorchDispatchMode):
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, builder: ProgramBuilder) -> None:
         super().__init__()
-        self.transcript = transcript
+        self.builder = builder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, ShardedTensor) for kind in types):
@@ -132,5 +123,5 @@ class _PlainOps(_torch.TorchDispatchMode):
         result = op(*args, **kwargs or {})
         asks = op.namespace == "prim" or isinstance(result, torch.dtype)  # about a tensor's type, and not its data
         if not asks:
-            self.transcript.plain(op, args, kwargs or {}, result)
+            self.builder.plain(op, args, kwargs or {}, result)
         return result
