@@ -17,11 +17,10 @@ from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.queries import propagate, strategies
 from shardlang.graph.recording import record, strict
 from shardlang.jit.jitted import jit
-from shardlang.nn.modules import shard_module
-from shardlang.nn.state import register_state_dict_hooks
+from shardlang.nn.modules import register_state_dict_hooks, shard_module
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan
-from shardlang.rules.broadcast import recover_broadcast
+from shardlang.rules.binding import recover_broadcast
 from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank

@@ -21,9 +21,8 @@ from shardlang.auto.standard import family_specs
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
-from shardlang.core.reading import read_bytes, read_mesh, read_shape
 from shardlang.core.spec import Spec, resolve
-from shardlang.core.units import aligned
+from shardlang.core.text import aligned, read_bytes, read_mesh, read_shape
 from shardlang.display import pictures, reports, summary, tables
 from shardlang.interop.hub_models import meta_batch, meta_model
 from shardlang.nn.modules import axis_numbers
@@ -181,7 +180,9 @@ def _rows_spec(solution: Solution) -> str:
     used = {axis for dims in specs for entry in dims if entry is not ... for part in entry for axis in part.axes}
     axes = [axis for axis in range(mesh.ndim) if mesh.label(axis).lower() in _DATA_AXES]
     axes = axes or [axis for axis in range(mesh.ndim) if axis not in used]
-    axes = sorted({*axes, *axis_numbers(solution.fully_sharded or (), mesh)}) or [0] * (mesh.ndim > 1)
+    axes = sorted({*axes, *axis_numbers(solution.fully_sharded or (), mesh)})
+    if not axes and mesh.ndim > 1:
+        axes = [0]
     return f"S{{{','.join(map(str, axes))}}}..." if axes else "..."
 
 
@@ -203,5 +204,5 @@ def _print(solution: Solution, batch: dict[str, Any], options: argparse.Namespac
     print(aligned([["", value, name] for name, value in tables.headlines(data).items()]))
     for title, _, header, rows in (section for section in tables.sections(data) if section.rows):
         shown = rows if title == "Specs" else rows[:MAX_ROWS]
-        print(f"\n{title}" + f", the first {len(shown)} of {len(rows)}" * (shown != rows))
+        print(f"\n{title}" if shown == rows else f"\n{title}, the first {len(shown)} of {len(rows)}")
         print(aligned([["", *row] for row in (header, *shown)]))

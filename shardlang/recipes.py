@@ -43,7 +43,7 @@ def llama(config: Any, tensor: Axis = None, fully_sharded: Axis = None) -> dict[
     for name in ("gate_proj", "up_proj"):
         specs |= _layer(name, f"{heads} {rest}", heads if getattr(config, "mlp_bias", False) else None)
     specs |= {"*o_proj.weight": f"{rest} {query}", "*down_proj.weight": f"{rest} {heads}"}
-    return _finished(specs, ["*norm.weight"] + ["*.bias"] * biased, tensor, fully_sharded)
+    return _finished(specs, ["*norm.weight", "*.bias"] if biased else ["*norm.weight"], tensor, fully_sharded)
 
 
 def bert(config: Any, tensor: Axis = None, fully_sharded: Axis = None) -> dict[str, str]:

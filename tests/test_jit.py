@@ -279,7 +279,7 @@ def test_an_input_of_only_an_unused_result_gets_no_gradient():
 def test_saved_values_are_freed_by_backward():
     x = sl.ones((4,), "S0", MESH)
     y = sl.jit(torch.mul)(sl.ones((4,), "S0", MESH, requires_grad=True), x)
-    memory = weakref.ref(x._held.shards[0])
+    memory = weakref.ref(x._local.shards[0])
     del x
     y.sum().backward()
     assert memory() is None

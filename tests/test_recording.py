@@ -36,7 +36,7 @@ def test_it_nests_survives_an_exception_and_keeps_no_tensor():
         y = x + 1
         with pytest.raises(ZeroDivisionError), sl.record() as inner:
             _ = y.exp(), 1 / 0
-        memory = weakref.ref(y.sin()._held.shards[0])
+        memory = weakref.ref(y.sin()._local.shards[0])
         gc.collect()
         assert memory() is None
     x.cos()

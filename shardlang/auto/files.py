@@ -26,8 +26,8 @@ import attrs
 from shardlang.auto.step import Estimate
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Link, Mesh
-from shardlang.core.reading import read_mesh
 from shardlang.core.spec import Spec, resolve
+from shardlang.core.text import read_mesh
 from shardlang.nn.modules import Axes, axis_numbers
 
 MAX_BYTES = 8 << 20

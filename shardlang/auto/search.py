@@ -14,18 +14,16 @@ from torch import nn
 
 from shardlang.auto import files, solver
 from shardlang.auto.descent import Point, searcher
-from shardlang.auto.naming import folded, neutral_name, node_names
-from shardlang.auto.sample import Sample
+from shardlang.auto.estimates import Sample
 from shardlang.auto.solution import Solution
 from shardlang.auto.space import Space
 from shardlang.auto.standard import Recipe, best_of
-from shardlang.auto.step import TracedStep, checked
+from shardlang.auto.step import TracedStep, checked, folded, neutral_name, node_names
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
-from shardlang.core.reading import read_bytes
 from shardlang.core.spec import Spec
-from shardlang.core.units import format_bytes
+from shardlang.core.text import format_bytes, read_bytes
 from shardlang.graph.evaluator import OpLayouts, without_collection
 from shardlang.graph.program import Apply, Value
 from shardlang.nn.modules import Axes, tied_names

@@ -13,13 +13,12 @@ import torch
 from torch import nn
 
 from shardlang.auto import files
-from shardlang.auto.naming import node_names, starred
-from shardlang.auto.step import Estimate, bound, named_inputs, output_places
+from shardlang.auto.step import Estimate, bound, named_inputs, node_names, output_places, starred
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.core.units import aligned, format_bytes, format_seconds
+from shardlang.core.text import aligned, format_bytes, format_seconds
 from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.nodes import Graph
 from shardlang.graph.program import Apply, Value

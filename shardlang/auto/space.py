@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from shardlang.auto.naming import neutral_name, node_names, starred
 from shardlang.auto.segments import Home, Segment, Segments, Use
-from shardlang.auto.step import TracedStep, streaming_seconds
+from shardlang.auto.step import TracedStep, neutral_name, node_names, starred, streaming_seconds
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import Evaluator, OpLayouts, in_layout
 from shardlang.graph.program import Apply, Value

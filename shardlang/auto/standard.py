@@ -16,8 +16,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from shardlang import recipes
-from shardlang.auto.floor import Floor
-from shardlang.auto.sample import Figures, Sample
+from shardlang.auto.estimates import Figures, Floor, Sample
 from shardlang.auto.solution import Solution
 from shardlang.auto.step import TracedStep
 from shardlang.core.errors import ShardingError

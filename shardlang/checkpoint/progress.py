@@ -6,7 +6,7 @@ import math
 import sys
 import time
 
-from shardlang.core.units import format_bytes
+from shardlang.core.text import format_bytes
 
 QUIET_SECONDS = 3.0
 

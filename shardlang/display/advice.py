@@ -7,8 +7,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardlang.auto.naming import starred
 from shardlang.auto.segments import Segment, splits
+from shardlang.auto.step import starred
 from shardlang.core.cuts import whole
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import Evaluator, in_layout

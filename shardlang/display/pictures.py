@@ -15,7 +15,7 @@ from rich.text import Text
 from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
 from shardlang.core.stripes import Holding
-from shardlang.core.units import format_bytes, format_seconds
+from shardlang.core.text import format_bytes, format_seconds
 from shardlang.plans.routes import Route, size_of
 from shardlang.plans.steps import Exchange, Plan, Step
 from shardlang.tensor.sharded import ShardedTensor
@@ -164,11 +164,14 @@ def _plan(plan: Plan) -> Group:
         if bound
         else " (a reduction, so the lower bound does not apply)"
     )
-    table = Table("rank", "receives", *["lower bound"] * bool(bound), "from", box=box.SIMPLE_HEAD, show_edge=False)
+    headers = ["receives", "lower bound"] if bound else ["receives"]
+    table = Table("rank", *headers, "from", box=box.SIMPLE_HEAD, show_edge=False)
     for position, senders in enumerate(data["senders"]):
         sizes = [format_bytes(column[position]) for column in (plan.received, bound) if column]
         sources = [Text.assemble(_badge([rank]), f" {format_bytes(size)}") for rank, size in list(senders.items())[:8]]
-        table.add_row(_badge([ranks[position]]), *sizes, Text("  ").join(sources + [Text("...")] * (len(senders) > 8)))
+        if len(senders) > 8:
+            sources.append(Text("..."))
+        table.add_row(_badge([ranks[position]]), *sizes, Text("  ").join(sources))
     return Group(
         Text(plan.title, "bold"),
         *steps,
@@ -179,13 +182,13 @@ def _plan(plan: Plan) -> Group:
 
 
 def _badge(ranks: Sequence[int], between: str = ", ") -> Text:
-    label = between.join(map(str, ranks[:8])) + ", ..." * (len(ranks) > 8)
+    label = between.join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
     return Text(f" {label} ", f"black on {_COLOURS[ranks[0] % len(_COLOURS)]}")
 
 
 def _listed(spans: Sequence[tuple[int, int]]) -> str:
-    return " ".join(f"{a}:{b}" for a, b in spans[:6]) + " ..." * (len(spans) > 6)
+    return " ".join(f"{a}:{b}" for a, b in spans[:6]) + (" ..." if len(spans) > 6 else "")
 
 
 def _more(count: int) -> list[Text]:
-    return [Text(f"and {count - MAX_RANKS} more ranks")] * (count > MAX_RANKS)
+    return [Text(f"and {count - MAX_RANKS} more ranks")] if count > MAX_RANKS else []

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardlang.auto.solution import Solution
 from shardlang.core.errors import ShardingError
-from shardlang.core.units import format_bytes
+from shardlang.core.text import format_bytes
 from shardlang.display import tables
 from shardlang.display.summary import graph_of, nodes_of, summarise
 from shardlang.graph.nodes import Graph

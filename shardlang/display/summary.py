@@ -7,8 +7,8 @@ from typing import Any
 
 import attrs
 
-from shardlang.auto.naming import starred
 from shardlang.auto.solution import Solution
+from shardlang.auto.step import starred
 from shardlang.core.errors import ShardingError
 from shardlang.display.advice import Adviser, Change
 from shardlang.graph.nodes import Graph, Node

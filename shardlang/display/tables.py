@@ -6,7 +6,7 @@ import collections
 import os
 from typing import Any, NamedTuple
 
-from shardlang.core.units import format_bytes, format_seconds
+from shardlang.core.text import format_bytes, format_seconds
 
 
 class Section(NamedTuple):
@@ -84,7 +84,9 @@ def sections(data: dict[str, Any]) -> list[Section]:
         *data.get("specs", {}).items(),
         *((f"input {name}", spec) for name, spec in data.get("inputs", {}).items()),
     ]
-    return found + [Section("Specs", "", ["tensor", "spec"], list(map(list, specs)))] * bool(specs)
+    if specs:
+        found.append(Section("Specs", "", ["tensor", "spec"], list(map(list, specs))))
+    return found
 
 
 def _where(row: dict[str, Any]) -> str:
@@ -92,7 +94,7 @@ def _where(row: dict[str, Any]) -> str:
 
 
 def _advice(row: dict[str, Any]) -> str:
-    text = "It has no rule, so it gathers: give it one with sharded_op. " * row["fallback"]
+    text = "It has no rule, so it gathers: give it one with sharded_op. " if row["fallback"] else ""
     if change := row["change"]:
         sizes = f"{format_bytes(change['bytes_before'])} to {format_bytes(change['bytes_after'])}"
         text += f'Shard {change["tensor"]} as "{change["to"]}", not "{change["from"]}": the total falls from {sizes}.'

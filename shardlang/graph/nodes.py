@@ -8,7 +8,7 @@ from collections import Counter
 import attrs
 
 from shardlang.core.layout import Layout
-from shardlang.core.units import aligned, format_bytes
+from shardlang.core.text import aligned, format_bytes
 from shardlang.graph.program import Instruction
 from shardlang.plans.steps import Plan, received_by_rank
 from shardlang.rules.strategy import Strategy
@@ -35,9 +35,7 @@ class Node:
     fallback: bool = False
     allocated: int = 0  # the bytes of its new results, on the fullest rank
     compute_seconds: float = 0.0  # by the roofline, in a graph that was priced
-    step: Instruction = attrs.Factory(
-        lambda: Instruction((), ())
-    )  # the op in the program form; an `Apply` if it can be evaluated again
+    step: Instruction = attrs.Factory(lambda: Instruction((), ()))  # an `Apply`, if it can be evaluated again
 
     def cause(self, plan: Plan) -> str:
         """Why one of its plans ran."""

@@ -17,7 +17,7 @@ import attrs
 
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
-from shardlang.core.units import format_bytes
+from shardlang.core.text import format_bytes
 from shardlang.plans.steps import Plan, busiest_bytes
 from shardlang.rules.call import leaves, substitute
 from shardlang.rules.costs import Work

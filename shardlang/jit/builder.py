@@ -56,7 +56,7 @@ class ProgramBuilder(Evaluator):
         self.inputs.append(self.keys.setdefault(traced, Value(None)))
 
     def value_of(self, tensor: torch.Tensor) -> Value:
-        """A value with exactly this tensor's form."""
+        """A value with exactly this tensor's meta."""
         if not isinstance(tensor, ShardedTensor):
             return self._values[id(tensor)][1]
         local = current(tensor._local)
@@ -76,9 +76,9 @@ class ProgramBuilder(Evaluator):
         self, task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any], results: Sequence[LocalShards]
     ) -> None:
         reads = [*map(self._value, operands), *(self._values[id(s)][1] for s in scalars if isinstance(s, Key))]
-        slots, base = itertools.count(len(operands)), None if task.offsets is None else reads[0]
+        numbers, base = itertools.count(len(operands)), None if task.offsets is None else reads[0]
         makes = tuple(self._name(local.shards, Value(local.meta, base)) for local in results)
-        others = tuple(Argument(next(slots)) if isinstance(s, Key) else s for s in scalars)
+        others = tuple(Argument(next(numbers)) if isinstance(s, Key) else s for s in scalars)
         self._add(Compute, tuple(reads), makes, task, others, writes=task.writes)
 
     def became_plain(self, local: LocalShards, tensor: Any) -> None:

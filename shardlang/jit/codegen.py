@@ -70,8 +70,8 @@ class _Bucket:
             self.metas[0].transport, [Move(t.plan, s, meta.device, into, t.borrow) for t, s, meta in rows]
         )
 
-    def wait(self, flight: InFlightMoves) -> Shards:
-        rows = zip(self.transfers, flight.wait(), self.metas, strict=True)
+    def wait(self, in_flight: InFlightMoves) -> Shards:
+        rows = zip(self.transfers, in_flight.wait(), self.metas, strict=True)
         return [shard for transfer, shards, meta in rows for shard in fitted(shards, meta, transfer.borrow)]
 
 
@@ -120,8 +120,8 @@ class _Writer:
             case Apply():
                 if torch.Tag.nondeterministic_seeded not in step.op.tags:
                     calls.append(step.call)
-                slots, names = ([self.listed([v]) for v in values] for values in (step.reads, step.makes))
-                yield from self._call(step.call, slots, names, step.picks)
+                arguments, names = ([self.listed([v]) for v in values] for values in (step.reads, step.makes))
+                yield from self._call(step.call, arguments, names, step.picks)
             case StartBucket():
                 yield f"{made} = {self._bucket(step.transfers)}.start({self._sources(step.transfers)})"
             case WaitBucket():
@@ -161,9 +161,9 @@ class _Writer:
                     yield f"if {name}.stride() != {stride}: {name} = in_order({name}, {stride})"
 
     def _call(
-        self, call: LocalCall, slots: list[str], names: list[str], picks: tuple[int, ...] | None
+        self, call: LocalCall, arguments: list[str], names: list[str], picks: tuple[int, ...] | None
     ) -> Iterator[str]:
-        source = call.source(slots, self.constants, self.bare)
+        source = call.source(arguments, self.constants, self.bare)
         if not picks:
             yield f"{names[0]} = {source}" if picks is None else source
             return

@@ -1,7 +1,7 @@
 """Choosing layouts by what follows an op, and not only by what comes before it.
 
 A trace is lowered as eager execution would run it. Then a sweep from the last op to the first carries each
-consumer's layout back to its producer, and leans the ops that could meet it for less. The leaning program is
+consumer's layout back to its producer, and changes the ops that could meet it for less. The changed program is
 kept only if it is faster, and takes no more bytes, arithmetic or memory.
 """
 
@@ -31,7 +31,7 @@ from shardlang.rules.traits import NO_TRAITS
 from shardlang.tensor.abstract import AbstractValue
 from shardlang.tensor.local_shards import TensorMeta
 
-WORTH_TRYING = 0.02  # of the communication time, that leaning must promise to save
+WORTH_TRYING = 0.02  # of the communication time, that the changes must promise to save
 
 
 class Planner:
@@ -71,12 +71,12 @@ class Planner:
     ) -> Lowered:
         """`step` gives the programs by which a candidate is judged."""
         eager = _tidied(lower(self._ops or {}))
-        leanings = _leanings(eager) if self._ops is None else {}
-        if not leanings:
+        changes = _better_layouts(eager) if self._ops is None else {}
+        if not changes:
             return eager
-        leaning = _tidied(lower(leanings))
-        old, new = (_price(step(lowered), len(self._trace.forward.outputs)) for lowered in (eager, leaning))
-        return leaning if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
+        changed = _tidied(lower(changes))
+        old, new = (_price(step(lowered), len(self._trace.forward.outputs)) for lowered in (eager, changed))
+        return changed if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
 
 
 def _tidied(lowered: Lowered) -> Lowered:
@@ -98,9 +98,9 @@ def _price(stages: list[Lowered], results: int) -> _Price:
     return _Price(seconds, busiest_bytes(plans), sum(part.flops for part in work), peak)
 
 
-def _leanings(lowered: Lowered) -> dict[Apply, OpLayouts]:
+def _better_layouts(lowered: Lowered) -> dict[Apply, OpLayouts]:
     demands: dict[Value, Layout | None] = dict(lowered.targets)
-    leanings: dict[Apply, OpLayouts] = {}
+    changes: dict[Apply, OpLayouts] = {}
     known: dict[Any, Strategy] = {}
     saved = 0.0
     for step, (call, strategy) in reversed(list(lowered.strategies.items())):
@@ -111,12 +111,12 @@ def _leanings(lowered: Lowered) -> dict[Apply, OpLayouts]:
                 strategy = known[binding, wants] = known.get((binding, wants)) or choose(binding, call, wants)
                 if (gain := before - _cost(strategy, wants)) > before * 1e-9:
                     saved += gain
-                    leanings[step] = OpLayouts((), wants)
+                    changes[step] = OpLayouts((), wants)
         if len(strategy.plans) == len(step.reads):
             for operand, route in zip(step.reads, strategy.plans, strict=True):
                 if (route.src.shape, route.src.mesh) == (route.dst.shape, route.dst.mesh):
                     demands[operand] = route.dst if demands.get(operand, route.dst) == route.dst else None
-    return leanings if saved > WORTH_TRYING * lowered.sending_seconds else {}
+    return changes if saved > WORTH_TRYING * lowered.sending_seconds else {}
 
 
 def _cost(strategy: Strategy, wants: tuple[Layout | None, ...]) -> float:

@@ -159,10 +159,10 @@ def _is_view(step: Instruction) -> bool:
 def _woven(body: list[Instruction], buckets: list[_Bucket]) -> list[Instruction]:
     events: dict[int, list[Instruction]] = collections.defaultdict(list)
     for bucket in buckets:
-        flight, transfers = Value(None), tuple(bucket.transfers)
+        in_flight, transfers = Value(None), tuple(bucket.transfers)
         sources, results = (tuple(getattr(t, side)[0] for t in transfers) for side in ("reads", "makes"))
-        events[bucket.start].append(StartBucket(sources, (flight,), transfers, node=transfers[0].node))
-        events[bucket.wait].append(WaitBucket((flight, *sources), results, transfers))
+        events[bucket.start].append(StartBucket(sources, (in_flight,), transfers, node=transfers[0].node))
+        events[bucket.wait].append(WaitBucket((in_flight, *sources), results, transfers))
     bucketed = {transfer for bucket in buckets for transfer in bucket.transfers}
     woven = []
     for place, step in enumerate(body):

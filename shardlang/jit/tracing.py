@@ -22,7 +22,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from shardlang import _torch
 from shardlang.core.errors import NeedsDataError, ShardingError, user_line
 from shardlang.graph.program import Apply, Program, Value, results_of
-from shardlang.graph.scopes import Scopes
+from shardlang.graph.recording import Scopes
 from shardlang.jit import trees
 from shardlang.jit.captures import Captures
 from shardlang.jit.masks import DropMasks

@@ -1,11 +1,11 @@
-"""`shard_module`: shard a module's parameters and buffers by patterns of their names."""
+"""Modules: `shard_module`, the roles that it gives to mesh axes, and state dicts with sharded attributes."""
 
 from __future__ import annotations
 
 import difflib
 import fnmatch
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from shardlang.core.spec import Spec
 from shardlang.rules.traits import NO_TRAITS, Role, Traits
 from shardlang.tensor import checks
 from shardlang.tensor.local_shards import TensorMeta
+from shardlang.tensor.padding import pad_like, unpad
 from shardlang.tensor.placing import meta_for, redistribute
 from shardlang.tensor.sharded import ShardedTensor, own_attributes
 
@@ -154,3 +155,35 @@ def axis_numbers(axes: Axes, mesh: Mesh) -> tuple[int, ...]:
         if axis not in known:
             raise ShardingError(f"fully_sharded={axis!r} is no axis of {mesh}: use one of {list(known)}")
     return tuple(sorted({known[axis] for axis in given}))
+
+
+def register_state_dict_hooks(module: M) -> M:
+    """Make `state_dict` and `load_state_dict` cover sharded tensors that are neither parameters nor buffers."""
+    for inner in module.modules():
+        if not inner.__dict__.get("_shardlang_saves_attributes"):
+            inner.__dict__["_shardlang_saves_attributes"] = True
+            inner.register_state_dict_post_hook(_save)
+            inner.register_load_state_dict_pre_hook(_load)
+    return module
+
+
+def _attributes(module: nn.Module, prefix: str) -> dict[str, ShardedTensor]:
+    return {prefix + name: value for name, value in vars(module).items() if isinstance(value, ShardedTensor)}
+
+
+def _save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    state.update({key: unpad(tensor.detach()) for key, tensor in _attributes(module, prefix).items()})
+
+
+def _load(module: nn.Module, state: dict[str, Any], prefix: str, *report: Any) -> None:
+    _, _, missing, _, errors = report
+    for key, tensor in _attributes(module, prefix).items():
+        if key not in state:
+            missing.append(key)
+        elif (value := pad_like(state.pop(key), tensor)).shape != tensor.shape:
+            errors.append(
+                f"size mismatch for {key}: it is {tuple(tensor.shape)}, and the state has {tuple(value.shape)}"
+            )
+        else:
+            with torch.no_grad():
+                tensor.copy_(value)

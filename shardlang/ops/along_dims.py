@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardlang.rules.call import Call
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import ANY_REDUCTION, Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 
 

@@ -9,8 +9,8 @@ import torch
 
 from shardlang import _torch
 from shardlang.rules.call import Call, Result, leaves
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 from shardlang.runtime.buckets import aligned
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from shardlang.rules.call import Call
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule, rule_for
 
 

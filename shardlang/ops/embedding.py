@@ -10,8 +10,8 @@ from shardlang.core.stripes import Holding
 from shardlang.ops.indexing import to_local
 from shardlang.rules.call import Call
 from shardlang.rules.costs import all_bytes_but_the_first
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 from shardlang.tensor.replicas import deterministically
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from shardlang.rules.call import Call, dense_stride
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import ANY_REDUCTION, Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import TABLE, rule_for
 
 

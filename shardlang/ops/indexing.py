@@ -15,8 +15,8 @@ from shardlang.core.cuts import axes_of
 from shardlang.core.stripes import Holding
 from shardlang.rules.call import Call
 from shardlang.rules.costs import all_bytes_but_the_first
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import implements, rule, rule_for
 
 _MASKS = (torch.bool, torch.uint8)

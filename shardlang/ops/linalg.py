@@ -25,7 +25,9 @@ def _batched(cores: tuple[int, ...], call: Call) -> Rule | None:
     batch = _batch(call, cores)
     if not batch:
         return None
-    inputs = [batch + ["_"] * core for core, slot in zip(cores, call.slots, strict=True) if slot is not None]
+    inputs = [
+        batch + ["_"] * core for core, operand in zip(cores, call.optional_operands, strict=True) if operand is not None
+    ]
     lead = call.operands[0].shape[: len(batch)]
     # A result that was not asked for comes back empty, with no batch.
     outputs = [batch + ["_"] * (r.ndim - len(batch)) if r.shape[: len(batch)] == lead else "*" for r in call.results]
@@ -34,8 +36,10 @@ def _batched(cores: tuple[int, ...], call: Call) -> Rule | None:
 
 def _batch(call: Call, cores: tuple[int, ...]) -> list[str]:
     """The batch's indices; none if the operands broadcast, where a matrix can be mistaken for a batch of vectors."""
-    present = [(slot, core) for slot, core in zip(call.slots, cores, strict=True) if slot is not None]
-    batches = {slot.shape[: slot.ndim - core] for slot, core in present if slot.ndim or core}
+    present = [
+        (operand, core) for operand, core in zip(call.optional_operands, cores, strict=True) if operand is not None
+    ]
+    batches = {operand.shape[: operand.ndim - core] for operand, core in present if operand.ndim or core}
     return names(len(batches.pop()), "b") if len(batches) == 1 else []
 
 

@@ -10,8 +10,8 @@ import torch
 from shardlang.ops.indexing import to_local
 from shardlang.rules.call import Call
 from shardlang.rules.costs import all_bytes_but_the_first
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 
 NONE, MEAN, SUM = range(3)  # aten's reductions

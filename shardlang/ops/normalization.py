@@ -9,8 +9,8 @@ import torch
 
 from shardlang.ops.reductions import wide
 from shardlang.rules.call import Call
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import implements, rule_for
 
 Tensor = torch.Tensor

@@ -16,8 +16,8 @@ from shardlang.ops.along_dims import term_with_whole
 from shardlang.ops.indexing import held_indices
 from shardlang.ops.pointwise import widens
 from shardlang.rules.call import Call, Result, dense_stride, fake_run
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import Definition, implements, rule_for
 from shardlang.tensor.actions import to_layout
 from shardlang.tensor.dispatch import Primitive

@@ -18,8 +18,8 @@ from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan_window
 from shardlang.rules.call import Call
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import ANY_REDUCTION, Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 from shardlang.tensor.actions import Argument, LocalCall, Task, allocate, compute, move
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta

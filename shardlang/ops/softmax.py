@@ -14,8 +14,8 @@ import torch
 from shardlang import _torch
 from shardlang.ops.reductions import wide
 from shardlang.rules.call import Call, Result, dense_stride
-from shardlang.rules.placement import Site
 from shardlang.rules.signature import Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import Definition, rule_for
 from shardlang.tensor.dispatch import Primitive
 

@@ -16,9 +16,9 @@ import torch
 from shardlang.core.errors import ShardingError
 from shardlang.plans.planner import plan
 from shardlang.rules.call import Call, dense_stride, same_strides
-from shardlang.rules.placement import Site
 from shardlang.rules.schemas import functional_twin
 from shardlang.rules.signature import ANY_REDUCTION, Rule, names, spell
+from shardlang.rules.strategy import Site
 from shardlang.rules.table import implements, rule, rule_for
 from shardlang.tensor.actions import move, to_layout
 from shardlang.tensor.dispatch import execute

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from shardlang.core.layout import Layout
-from shardlang.core.units import format_bytes, format_seconds
+from shardlang.core.text import format_bytes, format_seconds
 from shardlang.plans.routes import Route
 
 

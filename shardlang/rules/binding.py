@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import TypeAlias
 
 import attrs
 
 from shardlang.core.errors import ShardingError
+from shardlang.core.notation import Part
+from shardlang.core.spec import Spec
 from shardlang.rules.call import Call, Result, leaves
 from shardlang.rules.signature import ELLIPSIS, Dim, Rule, Term
 
 Dims: TypeAlias = tuple[Dim, ...]
 Shape: TypeAlias = tuple[int, ...]
+_WHOLE = (Part(None, ()),)
 
 
 @attrs.frozen(eq=False)
@@ -48,7 +52,7 @@ class Binding:
 def bind(rule: Rule, call: Call, strict: bool = False) -> Binding:
     """Fit `rule` to `call`. With `strict`, a shape that does not fit is an error; otherwise it stays whole."""
     signature = rule.signature
-    inputs = _present(signature.inputs, call.operands, call.slots)
+    inputs = _present(signature.inputs, call.operands, call.optional_operands)
     shapes: list[Shape | None] = [operand.shape for operand in call.operands]
     outputs = signature.outputs
     if call.returned is NotImplemented:
@@ -83,13 +87,13 @@ def bind(rule: Rule, call: Call, strict: bool = False) -> Binding:
     return Binding(attrs.evolve(rule, across=across), tuple(terms[: len(inputs)]), tuple(results), sizes, tuple(free))
 
 
-def _present(terms: tuple[Term, ...], tensors: Sequence[object], slots: Sequence[object]) -> tuple[Term, ...]:
+def _present(terms: tuple[Term, ...], tensors: Sequence[object], optional: Sequence[object]) -> tuple[Term, ...]:
     """The terms of the tensors that are there. A rule may also have terms for those that are None."""
     if len(terms) == len(tensors):
         return terms
-    if len(terms) != len(slots):
+    if len(terms) != len(optional):
         raise ShardingError(f"the signature has {len(terms)} terms on a side that has {len(tensors)} tensors")
-    return tuple(term for term, slot in zip(terms, slots, strict=True) if slot is not None)
+    return tuple(term for term, operand in zip(terms, optional, strict=True) if operand is not None)
 
 
 def _expand(term: Term, shape: Shape | None, span: int, strict: bool, place: int) -> Dims:
@@ -128,3 +132,22 @@ def _base(index: str) -> str:
 
 def _misfit(place: int, shape: Shape | None, why: str) -> ShardingError:
     return ShardingError(f"tensor {place} of the signature has shape {shape}, but {why}")
+
+
+def recover_broadcast(spec: Spec | str, logical_shape: Sequence[int], physical_shape: Sequence[int]) -> Spec:
+    """The spec of an operand of `physical_shape` whose broadcast to `logical_shape` has `spec`.
+
+    A dimension that the operand lacks, or stretches from size 1, is not split.
+    """
+    spec, logical, physical = Spec.parse(spec), tuple(logical_shape), tuple(physical_shape)
+    fill = len(logical) - len(spec.dims) + 1
+    entries = [e for entry in spec.dims for e in ([_WHOLE] * fill if isinstance(entry, EllipsisType) else [entry])]
+    if len(entries) != len(logical):
+        raise ShardingError(f'spec "{spec}" does not have one entry for each dimension of shape {logical}')
+    lacking = len(logical) - len(physical)
+    if lacking < 0 or any(own not in (1, size) for own, size in zip(physical, logical[lacking:], strict=True)):
+        raise ShardingError(
+            f"shape {physical} does not broadcast to {logical}: from the right, each size must match or be 1"
+        )
+    rows = zip(entries[lacking:], physical, logical[lacking:], strict=True)
+    return Spec(tuple(entry if own == size else _WHOLE for entry, own, size in rows), spec.pending, spec.reduction)

@@ -120,7 +120,7 @@ class Call:
         return self[name] % max(self.operands[0].ndim if ndim is None else ndim, 1)
 
     @functools.cached_property
-    def slots(self) -> tuple[Operand | None, ...]:
+    def optional_operands(self) -> tuple[Operand | None, ...]:
         """Each tensor that the schema has room for; None where it is absent or a number."""
         if not isinstance(self.op, _torch.OpOverload):
             return self.operands

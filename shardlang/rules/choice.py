@@ -21,9 +21,17 @@ from shardlang.plans.planner import plan
 from shardlang.rules.binding import Binding, Dims
 from shardlang.rules.call import Call, Operand, Result
 from shardlang.rules.costs import USUAL_HARDWARE, Work
-from shardlang.rules.placement import Placement, cut_options, hints_from, index_cuts, open_indices, place
 from shardlang.rules.schemas import is_view
-from shardlang.rules.strategy import Strategy, placed
+from shardlang.rules.strategy import (
+    Placement,
+    Strategy,
+    cut_options,
+    hints_from,
+    index_cuts,
+    open_indices,
+    place,
+    placed,
+)
 from shardlang.rules.table import TABLE
 from shardlang.rules.traits import NO_TRAITS, Origin, Phase, Role, Traits
 
@@ -124,7 +132,7 @@ class _Search:
         if not (self.in_place and target.role) and (by_role := self._by_role(axis)):
             return by_role
         claims = _claims(self.operands, axis)
-        wishes = [side.claims.get(axis) for side in self.wanted + [target] * self.in_place]
+        wishes = [side.claims.get(axis) for side in ([*self.wanted, target] if self.in_place else self.wanted)]
         stuck = [side for side in self.operands if axis in side.unusable]
         if stuck and not claims and all(side.role and axis in side.role.storage for side in stuck):
             return [None]

@@ -127,7 +127,7 @@ def parse(text: str) -> Signature:
             group.append(name) if group is not None else dims.append((name,))
         elif group is not None:
             if token != ")" or not group or dims is None:
-                raise fail("expected an index" + " or )" * bool(group))
+                raise fail("expected an index or )" if group else "expected an index")
             dims.append(tuple(group))
             group = None
         elif token in (",", "->", ""):

@@ -1,19 +1,201 @@
-"""Strategies: placements, with the plans that bring the operands into them."""
+"""The ways to run a call of a bound rule.
+
+In a placement each mesh axis splits one index, or none, and the op needs no communication. A strategy is a placement
+with the plans that bring the operands into it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import attrs
+import torch
 
+from shardlang.core import cuts as cutting
+from shardlang.core.cuts import Cut, Factor, axes_of
 from shardlang.core.layout import Layout
+from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
+from shardlang.core.stripes import Holding
 from shardlang.plans.planner import chain, plan
 from shardlang.plans.steps import Plan
-from shardlang.rules.binding import Binding
+from shardlang.rules.binding import Binding, Dims
 from shardlang.rules.call import Call
-from shardlang.rules.placement import Placement, hints_from, placements
 from shardlang.rules.traits import NO_TRAITS, Traits
+
+Hints: TypeAlias = dict[str, list[Cut]]
+
+
+@attrs.frozen(eq=False)
+class Placement:
+    """A way to run a call with no communication: the cuts of its split indices, and all its layouts."""
+
+    binding: Binding
+    cuts: dict[str, Cut]
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+
+    @functools.cached_property
+    def split(self) -> frozenset[str]:
+        """The indices of which some rank holds less than all."""
+        return frozenset(i for i, cut in self.cuts.items() if self.inputs[0].mesh.count(axes_of(cut)) > 1)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(axis for cut in self.cuts.values() for axis in axes_of(cut))
+
+
+@attrs.frozen(eq=False)
+class Site:
+    """One rank's part in a call: what a local function needs to know about its shards."""
+
+    call: Call
+    placement: Placement
+    position: int
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The local shape of the first result."""
+        return self.placement.outputs[0].local_shape(self.position)
+
+    def size(self, index: str) -> int:
+        """The global size of `index`."""
+        return self.placement.binding.sizes[index]
+
+    def length(self, index: str) -> int:
+        """How many of its values this rank holds."""
+        return self.holding(index).length
+
+    def offset(self, index: str) -> int:
+        """The first of its values that this rank holds, under a `contiguous` rule."""
+        return self.holding(index).first
+
+    def holding(self, index: str) -> Holding:
+        mesh, cut = self.placement.inputs[0].mesh, self.placement.cuts.get(index, cutting.whole(self.size(index)))
+        return cutting.holding(cut, mesh.shape, mesh.coords(self.position))
+
+    @functools.cached_property
+    def idle(self) -> bool:
+        """Whether this rank holds nothing of some split index, and so has nothing to compute."""
+        binding = self.placement.binding
+        if all(0 not in layout.local_shape(self.position) for layout in self.placement.inputs):
+            return False
+        matters = binding.read if binding.rule.reduction else ()
+        return any(not self.length(index) for index in self.placement.split if index in matters)
+
+
+def index_cuts(binding: Binding, dims: Dims, layout: Layout) -> dict[str, Cut]:
+    """The cuts that `layout` gives to the indices of a term, where the rule can use them."""
+    found = {}
+    for dim, cut in zip(dims, layout.cuts, strict=True):
+        if dim and axes_of(cut):
+            parts = cutting.divide(cut, tuple(binding.sizes[index] for index in dim), layout.mesh.shape)
+            for index, part in zip(dim, parts or (), strict=False):
+                if axes_of(part) and not (binding.rule.contiguous and axes_of(part[1:])):
+                    found[index] = part
+    return found
+
+
+def hints_from(binding: Binding, terms: Sequence[Dims], layouts: Iterable[Layout]) -> Hints:
+    """The cuts that `layouts` give to each index."""
+    hints: Hints = {}
+    for dims, layout in zip(terms, layouts, strict=True):
+        for index, cut in index_cuts(binding, dims, layout).items():
+            if cut not in hints.setdefault(index, []):
+                hints[index].append(cut)
+    return hints
+
+
+def cut_options(binding: Binding, index: str, axes: tuple[int, ...], hints: Hints, mesh: Mesh) -> list[Cut]:
+    """The cuts of `index` over exactly `axes` that keep the most of an operand's cut."""
+    own = [cutting.without(cut, set(axes_of(cut)) - set(axes), mesh.shape) for cut in hints.get(index, ())]
+    own = [cut for cut in own if axes_of(cut)] or [cutting.whole(binding.sizes[index])]
+    most = max(len(axes_of(cut)) for cut in own)
+    found = []
+    for cut in (cut for cut in own if len(axes_of(cut)) == most):
+        for axis in (axis for axis in axes if axis not in axes_of(cut)):
+            cut = cutting.split_further(cut, axis, mesh.shape, first=binding.rule.contiguous)
+        found.append(cut)
+    return list(dict.fromkeys(found))
+
+
+def placements(binding: Binding, call: Call, hints: Hints) -> Iterator[Placement]:
+    """Every placement. Factored cuts come only from `hints`."""
+    mesh = call.operands[0].layout.mesh
+    hinted = {index: {axis for cut in hints.get(index, ()) for axis in axes_of(cut)} for index in binding.free}
+    fresh = open_indices(binding)
+    homes = [[None, *(i for i in binding.free if i in fresh or axis in hinted[i])] for axis in range(mesh.ndim)]
+    for choice in itertools.product(*homes):
+        split = [index for index in binding.free if index in choice]
+        options = [
+            _cuts(
+                tuple(a for a, home in enumerate(choice) if home == i),
+                binding.sizes[i],
+                hints.get(i, []),
+                i in fresh,
+                mesh.shape,
+            )
+            for i in split
+        ]
+        for cuts in itertools.product(*options):
+            yield from place(binding, call, dict(zip(split, cuts, strict=True)))
+
+
+def open_indices(binding: Binding) -> list[str]:
+    """The indices that may take a split that no operand suggests."""
+    allowed = binding.rule.unprompted
+    joined = {index for dims in binding.inputs + binding.outputs for dim in dims if len(dim) > 1 for index in dim}
+    return [i for i in binding.free if (allowed is None or i in allowed) and (binding.sizes[i] > 1 or i not in joined)]
+
+
+def _cuts(axes: tuple[int, ...], size: int, hints: list[Cut], plain: bool, grid: tuple[int, ...]) -> list[Cut]:
+    """The cuts of one index over exactly `axes`."""
+    found = [
+        cutting.without(cut, set(axes_of(cut)) - set(axes), grid) for cut in hints if set(axes) <= set(axes_of(cut))
+    ]
+    if plain:
+        found += [(Factor(size, order),) for order in itertools.permutations(axes)]
+    return list(dict.fromkeys(found))
+
+
+def place(binding: Binding, call: Call, cuts: dict[str, Cut]) -> Iterator[Placement]:
+    """The placement with these cuts; and a second one, if a pending reduction can flow through it."""
+    rule, given = binding.rule, [operand.layout for operand in call.operands]
+    mesh, kind = given[0].mesh, given[0].reduction
+
+    def layout(dims: Dims, shape: Sequence[int], dtype: torch.dtype, pending: Iterable[int], kind: str) -> Layout:
+        joined = [
+            sum((cuts.get(i) or cutting.whole(binding.sizes[i]) for i in dim), ())
+            if not cuts.keys().isdisjoint(dim)
+            else cutting.whole(size)
+            for dim, size in zip(dims, shape, strict=True)
+        ]
+        return Layout.of(joined, mesh, dtype, pending, kind)
+
+    results = [(result.shape, result.dtype) for result in call.results]
+    if call.returned is NotImplemented:  # a stand-in, until the op has run
+        shapes = [[math.prod(binding.sizes.get(i, 1) for i in dim) for dim in dims] for dims in binding.outputs]
+        results = [(tuple(shape), given[0].dtype) for shape in shapes]
+    summed = [[axis for i in missing if i in cuts for axis in axes_of(cuts[i])] for missing in binding.missing]
+    flowing: set[int] = set()
+    if kind in rule.flows and all(g.reduction == kind for g in given) and (kind == rule.reduction or not any(summed)):
+        flowing = set(given[0].pending).intersection(*(g.pending for g in given))
+        flowing -= {axis for cut in cuts.values() for axis in axes_of(cut)}
+    for kept in ([*flowing], []) if flowing else ([],):
+        own = kind if kept else rule.reduction or "sum"
+        inputs = tuple(
+            layout(dims, g.shape, g.dtype, kept + (summed[0] if i in rule.added else []), own)
+            for i, (dims, g) in enumerate(zip(binding.inputs, given, strict=True))
+        )
+        outputs = tuple(
+            layout(dims, shape, dtype, kept + axes if rule.reduction else (), own)
+            for dims, (shape, dtype), axes in zip(binding.outputs, results, summed, strict=True)
+        )
+        yield Placement(binding, cuts, inputs, outputs)
 
 
 @attrs.frozen(repr=False)

@@ -23,8 +23,8 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.stripes import Holding
 from shardlang.rules.binding import Binding, bind
 from shardlang.rules.call import Call, Operand, Result, dense_stride, substitute
-from shardlang.rules.placement import Site, place
 from shardlang.rules.signature import Rule, Signature
+from shardlang.rules.strategy import Site, place
 from shardlang.rules.table import Definition
 from shardlang.runtime.devices import generators
 from shardlang.runtime.reductions import identity

@@ -109,9 +109,9 @@ class ShardedOp:
     def _variant(self, values: list[Any], count: int) -> LocalOp:
         """The op for the tensors that are there: an optional one that is None drops its term."""
         terms = self._rule.signature.inputs
-        slots = [value for value in values if value is None or isinstance(value, torch.Tensor)][: len(terms)]
-        present = tuple(range(count) if count >= len(terms) else (i for i, v in enumerate(slots) if v is not None))
-        if count > len(terms) or len(slots) < len(terms) or len(present) != count or not count:
+        optional = [value for value in values if value is None or isinstance(value, torch.Tensor)][: len(terms)]
+        present = tuple(range(count) if count >= len(terms) else (i for i, v in enumerate(optional) if v is not None))
+        if count > len(terms) or len(optional) < len(terms) or len(present) != count or not count:
             raise TypeError(f"{self.__name__} got {count} tensors, but its signature has {len(terms)} operands")
         if present not in self._variants:
             old = self._rule.signature

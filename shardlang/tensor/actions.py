@@ -50,6 +50,10 @@ class LocalCall(NamedTuple):
         numbers = itertools.count()
         return LocalCall(fn, *substitute((tuple(args), kwargs), kind, lambda _: Argument(next(numbers))))
 
+    def through(self, fn: Any, *first: Any) -> LocalCall:
+        """The call of `fn`, with `first` before these arguments."""
+        return LocalCall(fn, (*first, *self.args), self.kwargs)
+
     def source(self, names: Sequence[str], constants: dict[str, Any], bare: bool = True) -> str:
         """The call as an expression. What has no literal is added to `constants`."""
 
@@ -97,12 +101,15 @@ class Task:
         return Work(0, all_bytes(layouts)) if self.op is None else TABLE.lookup(self.op).work(layouts)
 
     def compile(self, positions: Sequence[int], count: int) -> list[Callable[..., Any]]:
-        names, functions = [f"v{i}" for i in range(count)], []
-        for position in positions:
-            constants: dict[str, Any] = {}
-            body = self.call_at(position).source(names, constants)
-            functions.append(eval(_compiled(f"lambda {', '.join(names)}: {body}"), constants))
-        return functions
+        """For each position, its call as a function of `count` arguments. Most often all make the same call."""
+        names, calls = [f"v{i}" for i in range(count)], list(map(self.call_at, positions))
+        functions: dict[int, Callable[..., Any]] = {}
+        for call in calls:
+            if id(call) not in functions:
+                constants: dict[str, Any] = {}
+                body = call.source(names, constants)
+                functions[id(call)] = eval(_compiled(f"lambda {', '.join(names)}: {body}"), constants)
+        return [functions[id(call)] for call in calls]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -150,10 +157,10 @@ def start(
         for (local, plan, target), result in zip(jobs, results, strict=True)
     ]
     transport = results[0].meta.transport
-    flight = None if transport is NO_DATA else InFlightMoves(transport, moves)
+    in_flight = None if transport is NO_DATA else InFlightMoves(transport, moves)
 
     def wait() -> list[LocalShards]:
-        for result, job, shards in zip(results, moves, flight.wait(), strict=True) if flight else ():
+        for result, job, shards in zip(results, moves, in_flight.wait(), strict=True) if in_flight else ():
             if job.into is None:
                 result.shards[:] = fitted(shards, result.meta, borrow)
         for observer in told:

@@ -87,7 +87,7 @@ def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decisi
 
 
 def describe(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any]) -> Call:
-    """The call, with a form for each tensor. `operands` has a `LocalShards` or a plain tensor for each."""
+    """The call, with a `TensorMeta` for each tensor. `operands` has a `LocalShards` or a plain tensor for each."""
     first, *others = [operand.meta for operand in operands if isinstance(operand, LocalShards)]
     for meta in others:
         if (meta.layout.mesh, meta.transport) != (first.layout.mesh, first.transport):
@@ -144,7 +144,7 @@ def _then_moved(run: LocalRun, plan: Plan) -> Decision:
 
 
 def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
-    """Also note what later ops need to know: the source of a cast, or the form of a tensor that is reduced."""
+    """Also note what later ops need to know: the source of a cast, or the meta of a tensor that is reduced."""
     first = call.operands[0]
     if not first.layout.split_axes or not isinstance(call.op, _torch.OpOverload) or not strategy.results:
         return decision

@@ -65,7 +65,7 @@ def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
 
 
 def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...] = (), by_rule: bool = False) -> Any:
-    """Run `op`, leaning toward results in the layouts `wants`. An `implementation` may ask to go on `by_rule`."""
+    """Run `op`, preferring results in the layouts `wants`. An `implementation` may ask to go on `by_rule`."""
     definition = TABLE.lookup(op)
     if definition.implementation is not None and not by_rule:
         if not isinstance(op, Primitive):
@@ -116,7 +116,7 @@ class _Sparse(Exception):
 
 
 def _scan(values: Any, key: list[Any], operands: list[Any], scalars: list[Any] | None) -> None:
-    """Add each value to the key, or its form or type if the decision does not depend on more."""
+    """Add each value to the key, or its meta or type if the decision does not depend on more."""
     for value in values:
         kind = type(value)
         if kind is ShardedTensor or (kind not in _NUMBERS and isinstance(value, ShardedTensor)):

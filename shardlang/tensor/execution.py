@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import torch
 
 from shardlang import _torch
@@ -15,9 +16,8 @@ from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, same_strides, substitute
-from shardlang.rules.placement import Site
 from shardlang.rules.schemas import is_view, written_names
-from shardlang.rules.strategy import Strategy
+from shardlang.rules.strategy import Site, Strategy
 from shardlang.rules.table import TABLE
 from shardlang.runtime.reductions import identity
 from shardlang.tensor import observers
@@ -49,7 +49,7 @@ class _PlacedOperands:
         ]
 
     def _mover(self, i: int, plan: Plan, aliased: bool) -> Callable[[list[LocalShards]], LocalShards]:
-        """An operand that is written to, viewed or reduced becomes a mirror. Others are only borrowed."""
+        """An operand that is written to, viewed or reduced becomes a write-through copy. Others are only read."""
         meta, op = self.metas[i], self.call.op
         if aliased or (plan.src.pending and not plan.dst.pending):
             return lambda operands: write_through_copy(operands[i], plan)
@@ -109,7 +109,7 @@ class LocalRun(_PlacedOperands):
         made = placement.outputs if placement else strategy.results
         self.task = Task(
             str(call.op),
-            functools.partial(_local_call, call, strategy, self.random),
+            _LocalCalls(call, strategy, self.random),
             tuple(
                 meta_of(made[n], call.results[n].stride, call.results[n].device, first.transport, strategy.traits)
                 for n in fresh
@@ -121,19 +121,21 @@ class LocalRun(_PlacedOperands):
             call.op,
         )
         self.varies = always_varies(call)
-        self.direct = not (plain or self.moves or self.written or self.random or self.learn or fallback or self.varies)
+        special = plain or self.moves or self.written or self.random or self.learn or fallback or self.varies
+        self.direct = self.single and not special
 
     def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
         task = self.task
-        if self.direct and self.single and not observers.REGISTRY.count and task.functions and len(task.functions) == 1:
-            # The usual case on real ranks: `compute`, without its loops.
+        if self.direct and task.functions and not observers.REGISTRY.count:
+            # The usual case: `compute`, less all that it need not do for one result, unobserved, after the first run.
             base, meta = operands[0], task.metas[0]
-            shards = base.shards if len(operands) == 1 else [local.shards[0] for local in operands]
-            shard = task.functions[0](*shards, *scalars)
+            if len(task.functions) == 1:
+                shards = [task.functions[0](*[local.shards[0] for local in operands], *scalars)]
+            else:
+                shards = [fn(*[local.shards[i] for local in operands], *scalars) for i, fn in enumerate(task.functions)]
             if task.offsets is not None:
-                return wrap(LocalShards(meta, [shard], base.memory, base.write_through, base.offset + task.offsets[0]))
-            stride = meta.local_strides[0]
-            return wrap(LocalShards(meta, [shard if shard.stride() == stride else in_order(shard, stride)]))
+                return wrap(LocalShards(meta, shards, base.memory, base.write_through, base.offset + task.offsets[0]))
+            return wrap(LocalShards(meta, list(map(in_order, shards, meta.local_strides))))
         if self.fallback:
             report_fallback(self.call.op)
         operands = self.place(operands)
@@ -141,6 +143,8 @@ class LocalRun(_PlacedOperands):
             scalars.append(draw_key(self.metas[0], self.call.get("generator"), steady=not self.fallback))
         if self.learn:
             returned = self._learned(run_local(task, operands, scalars))
+        elif self.single:
+            returned = wrap(compute(task, operands, scalars)[0])
         else:
             results = map(wrap, compute(task, operands, scalars))
             places = itertools.count()
@@ -262,37 +266,53 @@ def _warn(op: Any, line: str) -> None:
     warnings.warn_explicit(text, FallbackWarning, path, int(number))
 
 
-def _local_call(call: Call, strategy: Strategy, random: bool, position: int) -> LocalCall:
-    """The call that one rank makes. A value-blind op's numbers are arguments too, and so is a `random` call's key."""
-    shards, scalars = itertools.count(), itertools.count(len(call.operands))
-    kinds = Operand | Opaque | int | float | complex if TABLE.lookup(call.op).value_blind else Operand
-    args, kwargs = substitute(
-        (list(call.args), call.kwargs),
-        kinds,
-        lambda v: Argument(next(shards if isinstance(v, Operand) else scalars)),
-    )
-    fn, placement = call.op, strategy.placement
-    site = placement and Site(call, placement, position)
-    if site and site.idle and call.returned is not NotImplemented:
-        return LocalCall(_idle_results, (site,))
-    if site and placement:
-        rule = placement.binding.rule
-        for name, value in (rule.local(site) if rule.local else {}).items():
-            place = list(call.named).index(name)
-            if place < len(args):
-                args[place] = value
-            else:
-                kwargs[name] = value
-        if rule.kernel and (placement.split or rule.always_kernel):
-            fn, args = rule.kernel, [site, *args]
-    if must_be_deterministic(call, strategy):
-        fn, args = deterministically, [not _torch.aten_name(call.op), fn, *args]
-    if random:
-        mesh, axes = call.operands[0].layout.mesh, placement.axes if placement else ()
-        shard_number = mesh.position([c * (a in axes) for a, c in enumerate(mesh.coords(position))])
-        args, kwargs = substitute((args, kwargs), torch.Generator, lambda _: None)
-        fn, args = seeded, [Argument(next(scalars)), shard_number, call.operands[0].device, fn, *args]
-    return LocalCall(fn, args, kwargs)
+@attrs.frozen(eq=False)
+class _LocalCalls:
+    """Gives the call that the rank at a mesh position makes."""
+
+    call: Call
+    strategy: Strategy
+    random: bool  # if so, its last argument is a key
+
+    def __call__(self, position: int) -> LocalCall:
+        call, placement, made = self.call, self.strategy.placement, self._of_the_op
+        if placement is not None:
+            site, rule = Site(call, placement, position), placement.binding.rule
+            if site.idle and call.returned is not NotImplemented:
+                return LocalCall(_idle_results, (site,))
+            if rule.local:
+                made = self._with_arguments(made, rule.local(site))
+            if rule.kernel and (placement.split or rule.always_kernel):
+                made = made.through(rule.kernel, site)
+        if self._is_kept_deterministic:
+            made = made.through(deterministically, not _torch.aten_name(call.op), made.fn)
+        if self.random:
+            mesh, axes = call.operands[0].layout.mesh, placement.axes if placement else ()
+            shard_number = mesh.position([c if axis in axes else 0 for axis, c in enumerate(mesh.coords(position))])
+            key = Argument(len(leaves_of((made.args, made.kwargs), Argument)))
+            made = LocalCall(made.fn, *substitute((made.args, made.kwargs), torch.Generator, lambda _: None))
+            made = made.through(seeded, key, shard_number, call.operands[0].device, made.fn)
+        return made
+
+    @functools.cached_property
+    def _of_the_op(self) -> LocalCall:
+        """The op's own call on shards. A value-blind op's numbers are arguments too, after the shards."""
+        call = self.call
+        shards, scalars = itertools.count(), itertools.count(len(call.operands))
+        kinds = Operand | Opaque | int | float | complex if TABLE.lookup(call.op).value_blind else Operand
+        given = (call.args, call.kwargs)
+        return LocalCall(
+            call.op, *substitute(given, kinds, lambda v: Argument(next(shards if isinstance(v, Operand) else scalars)))
+        )
+
+    @functools.cached_property
+    def _is_kept_deterministic(self) -> bool:
+        return must_be_deterministic(self.call, self.strategy)
+
+    def _with_arguments(self, made: LocalCall, named: dict[str, Any]) -> LocalCall:
+        positional = list(self.call.named)[: len(made.args)]
+        args = [named.get(name, value) for name, value in zip(positional, made.args, strict=True)]
+        return LocalCall(made.fn, args, made.kwargs | {k: v for k, v in named.items() if k not in positional})
 
 
 def _idle_results(site: Site) -> Any:

@@ -37,7 +37,7 @@ class _Request(NamedTuple):
     """A gather, told by its data: all views, transposes and casts that have the same data make equal requests."""
 
     memory: weakref.ref[Memory]  # a cast counts as the memory that it was made from
-    cast_from: tuple[TensorMeta, int] | None  # the form and offset of the tensor that was cast
+    cast_from: tuple[TensorMeta, int] | None  # the meta and offset of the tensor that was cast
     meta: TensorMeta  # with its dimensions in memory order
     offset: int
     target: Layout

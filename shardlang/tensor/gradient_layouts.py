@@ -2,7 +2,7 @@
 
 Most backward ops have an operand that tells them that layout. Those that make new dimensions do not: the
 backward of a mean, or of a lookup in a table. So a reduction or a lookup leaves a note of its
-operand's form in autograd's graph, and such a backward op reads the notes of the nodes that it feeds.
+operand's meta in autograd's graph, and such a backward op reads the notes of the nodes that it feeds.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from shardlang.rules.traits import Phase
 from shardlang.tensor import observers
 from shardlang.tensor.local_shards import TensorMeta
 
-METAS = "shardlang.form"
+METAS = "shardlang.meta"
 
 
 def note(tensor: torch.Tensor, key: Hashable, value: Any) -> None:
@@ -36,7 +36,7 @@ def noted(key: Hashable, of_leaf: Callable[[torch.Tensor], Any]) -> list[Any]:
 
 
 def value_meta(call: Call) -> TensorMeta | None:
-    """If `call` makes the gradient of a split tensor, that tensor's form, in the gradient's dtype."""
+    """If `call` makes the gradient of a split tensor, that tensor's meta, in the gradient's dtype."""
     if evaluator := observers.evaluator():
         metas = evaluator.differentiated
     else:

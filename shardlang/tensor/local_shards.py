@@ -118,7 +118,7 @@ class LocalShards:
         self.plain: torch.Tensor | None = None  # the plain tensor that all shards are
 
     def alias(self, meta: TensorMeta | None = None) -> LocalShards:
-        """The same memory, under a form with the same shards."""
+        """The same memory, under a meta with the same shards."""
         twin = LocalShards(meta or self.meta, self.shards, self.memory, self.write_through, self.offset)
         twin.plain = self.plain
         return twin

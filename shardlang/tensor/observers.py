@@ -26,8 +26,8 @@ class Observer:
     """Override what you need. Ops that are made of other ops make `call` nest."""
 
     traces = False  # true if it is making a graph, to be run later
-    phase: Phase | None = None  # that of the op which it replays
-    differentiated: Sequence[TensorMeta] = ()  # while it replays a backward op, the operands of its forward op
+    phase: Phase | None = None  # that of the op that it is evaluating
+    differentiated: Sequence[TensorMeta] = ()  # while it evaluates a backward op, the operands of its forward op
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: Proceed) -> Any:
         """Wraps an op on sharded tensors."""

@@ -123,7 +123,9 @@ class ShardedTensor(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so that one rank may print."""
         local, parts = self._local, [f"shape={tuple(self.shape)}", f"spec={str(self.spec)!r}", f"mesh={self.mesh}"]
-        parts += [f"dtype={self.dtype}"] + ["requires_grad=True"] * self.requires_grad
+        parts.append(f"dtype={self.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True")
         if local.shards and local.write_through is None:
             parts.append(f"{'value' if self.sharding.replicated else 'local'}={local.shards[0]!r}")
         return f"ShardedTensor({', '.join(parts)})"

@@ -54,7 +54,7 @@ def specs(
     if (factored and shape is None) or (shape is not None and len(shape) != ndim):
         raise ShardingError(f"specs got shape={shape}: factored specs need a shape, of {ndim} dimensions")
     kinds = REDUCTIONS if pending is True else (pending,) if isinstance(pending, str) else tuple(pending or ())
-    places = st.sampled_from([None, *range(ndim), *[_PENDING] * bool(kinds)])
+    places = st.sampled_from([None, *range(ndim), *([_PENDING] if kinds else [])])
     homes = {axis: draw(places) for axis in draw(st.permutations(range(mesh.ndim)))}
 
     def axes(home: int) -> tuple[int, ...]:

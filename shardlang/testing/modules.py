@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardlang import _torch
 from shardlang.graph.program import Scope
-from shardlang.graph.scopes import Scopes
+from shardlang.graph.recording import Scopes
 from shardlang.nn.modules import named_tensors
 from shardlang.tensor.sharded import ShardedTensor
 from shardlang.testing.closeness import difference, weights_for, whole

@@ -122,6 +122,7 @@ def _shrunk(case: _Case, layouts: list[Layout]) -> tuple[_Case, list[Layout], st
 def _report(case: _Case, layouts: list[Layout], fault: str) -> str:
     lines = [f"{getattr(case.op, '__name__', case.op)} does not give one device's answer on {layouts[0].mesh}"]
     for i, (tensor, layout) in enumerate(zip(case.tensors, layouts, strict=True)):
-        lines += [f'  operand {i}: shape {layout.shape} as "{layout.spec}"' + f" = {tensor}" * (tensor.numel() <= 16)]
+        values = f" = {tensor}" if tensor.numel() <= 16 else ""
+        lines.append(f'  operand {i}: shape {layout.shape} as "{layout.spec}"{values}')
     advice = "If the function needs all of a dimension that is split here, name its index in whole=."
     return "\n".join([*lines, f"  {fault}", f"  {advice}"])
