@@ -10,8 +10,8 @@ from shardlang.rules.table import TABLE, Determinism
 
 # These have a deterministic kernel too.
 _ON_REQUEST = """
-    convolution convolution_backward embedding_dense_backward index_add index_copy scatter scatter_add scatter_reduce
-    _unsafe_masked_index_put_accumulate
+    convolution _convolution convolution_backward embedding_dense_backward index_add index_copy
+    scatter scatter_add scatter_reduce _unsafe_masked_index_put_accumulate
     _scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
 """
 # These have none, in some release that shardlang supports.
