@@ -10,7 +10,7 @@ from collections import deque
 import pytest
 import torch.distributed as dist
 
-from shardlang.runtime import agreement, distributed, settings, store
+from shardlang.runtime import agreement, collective_log, distributed, environment, faults, store
 
 ROUND_SECONDS = 0.01  # what the clock gains each time that all ranks have slept
 
@@ -19,7 +19,7 @@ class Client(store.Store):
     """One rank's `Store`. `calls` and `bytes` leave out a poll that finds what the last one found."""
 
     def __init__(self, server):
-        self._store, self.limit = self, settings.timeout
+        self._store, self.timeout = self, environment.timeout
         self._server, self._last = server, {}
         self.calls = self.bytes = self.largest = 0
 
@@ -63,9 +63,11 @@ class Job:
         """The real transport, less the process group and the watchdog's thread."""
         transport = object.__new__(distributed.Distributed)
         transport.rank, transport.size, transport.store, transport.gpu = rank, self.size, Client(self.server), None
+        log = collective_log.CollectiveLog(transport.store, rank)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(agreement, "Watchdog", lambda look, _: types.SimpleNamespace(look=look, stop=lambda: None))
-            transport.agreement = agreement.Agreement(transport.store, rank, lambda: None, self.killed.__contains__)
+            patch.setattr(faults, "Watchdog", lambda detector: types.SimpleNamespace())
+            transport.faults = faults.FaultDetector(log, lambda: None, self.killed.__contains__)
+        transport.agreement = agreement.Agreement(log, transport.faults)
         return transport
 
     def keys(self):

@@ -54,8 +54,8 @@ def each_primitive():
             ("all_gather", "", x),
             ("all_to_all", "", x[None]),
         ]:
-            step = transport.begin((mesh,), kind, lambda kind=kind: kind)
-            exact(transport.start(step, Collective(kind, mesh, (0,), reduction, [data]))()[0].flatten(), x)
+            collective_id = transport.begin((mesh,), kind, lambda kind=kind: kind)
+            exact(transport.start(collective_id, Collective(kind, mesh, (0,), reduction, [data]))()[0].flatten(), x)
     return device.type
 
 

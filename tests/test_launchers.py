@@ -38,7 +38,7 @@ TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2", "MASTER_ADDR": "f
 )
 def test_the_innermost_launcher_gives_the_place(variables, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", variables)
-    place = environment.place()
+    place = environment.rendezvous()
     assert (place and place[:4]) == expected
 
 

@@ -21,9 +21,10 @@ from shardlang.checkpoint.folder_reader import Folder
 from shardlang.checkpoint.pieces import Box, Stored
 from shardlang.checkpoint.team import Team
 from shardlang.plans.planner import plan
-from shardlang.runtime import posts, store
+from shardlang.runtime.collective_log import LATE_ENTRIES_KEPT
 from shardlang.runtime.interpreter import InFlightMoves, Move
-from shardlang.runtime.transport import Simulated, Swap
+from shardlang.runtime.job import attempt_name
+from shardlang.runtime.transport import SendRecv, Simulated
 from shardlang.tensor import checks, from_shards
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -85,7 +86,7 @@ def test_joining_costs_no_more_in_a_larger_job_and_a_restart_gets_a_new_name():
     jobs = [Job(FEW), Job(MANY)]
 
     def join(t):
-        return store.attempt_name(t.store, t.rank, t.size)
+        return attempt_name(t.store, t.rank, t.size)
 
     (_,), (first,) = (set(job.run(join)) for job in jobs)
     assert_same_cost(*jobs)
@@ -95,7 +96,7 @@ def test_joining_costs_no_more_in_a_larger_job_and_a_restart_gets_a_new_name():
 
 def test_a_rank_that_does_not_join_is_named():
     job = Job(16, round_seconds=30)
-    errors = job.run(lambda t: store.attempt_name(t.store, t.rank, t.size), set(range(16)) - {11})
+    errors = job.run(lambda t: attempt_name(t.store, t.rank, t.size), set(range(16)) - {11})
     assert all("rank 11 did not join the job" in str(error) for error in errors)
 
 
@@ -165,14 +166,14 @@ def test_the_full_check_compares_only_replicas_and_pays_no_more_in_a_larger_job(
         assert 0 not in jobs[0].run(lambda t, odd=odd: imbalance(t, mesh, odd))
 
 
-def look(transport, ticket, waited=2.0):
+def look(transport, collective_id, waited=2.0):
     """What the watchdog does for a step that is taking long. Returns the fault, if it finds one."""
-    transport.agreement.watchdog.look(ticket, waited)
-    return transport.agreement.fault
+    transport.faults.inspect(collective_id, waited)
+    return transport.faults.fault
 
 
 def cached_step(job):
-    """Each rank's ticket for the second use of a plan."""
+    """Each rank's collective id for the second use of a plan."""
     mesh = mesh_of(job.size)
     return job.run(lambda t: [step(t, mesh, "a plan") for _ in range(2)][1])
 
@@ -180,8 +181,8 @@ def cached_step(job):
 def test_waiting_for_a_slow_rank_costs_no_more_in_a_larger_job():
     jobs = [Job(FEW), Job(MANY)]
     for job in jobs:
-        tickets = cached_step(job)
-        assert not any(look(t, tickets[t.rank]) for _ in range(2) for t in job.transports[:-1])
+        ids = cached_step(job)
+        assert not any(look(t, ids[t.rank]) for _ in range(2) for t in job.transports[:-1])
     assert_same_cost(*jobs)
 
 
@@ -194,10 +195,10 @@ def test_waiting_for_a_slow_rank_costs_no_more_in_a_larger_job():
 )
 def test_the_watchdogs_find_one_lost_rank_in_one_look_each_and_all_hear_in_the_next(fault, cause):
     job = Job(MANY)
-    tickets = cached_step(job)
+    ids = cached_step(job)
     fault(job)
     for _ in range(2):
-        faults = {look(t, tickets[t.rank]) for t in job.transports if t.rank != 700}
+        faults = {look(t, ids[t.rank]) for t in job.transports if t.rank != 700}
     assert len(faults) == 1 and cause in faults.pop()
 
 
@@ -212,7 +213,7 @@ def test_a_rank_that_alone_seeds_its_generator_again_ends_the_job():
     job.run(lambda t: t.agreement.draw(mesh, 1, seed=0))
     for t in job.transports[1:]:
         assert t.agreement.draw(mesh, 2, seed=0) == 2
-        look(t, t.agreement._channel((mesh,)).journal[-1])
+        look(t, t.agreement._sequence((mesh,)).recent[-1])
     errors = job.run(lambda t: t.agreement.draw(mesh, 99, seed=5), [0])
     all_raise(errors, sl.RankError, r"out of step at step 2 \(a random draw\).*\n +rank 0: compared it")
 
@@ -229,10 +230,10 @@ def test_keys_do_not_pile_up_over_checks_refusals_and_slow_steps():
                 step(t, mesh, f"plan of rank {t.rank}")
 
     assert set(job.run(work)) == {None} and job.keys() == 3
-    for _ in range(3 * posts.LATE_POSTS_KEPT):  # the last rank is slow each time, so it never posts
-        tickets = [step(t, mesh, "plan 0") for t in job.transports]
-        assert not any(look(t, tickets[t.rank]) for t in job.transports[:-1])
-    assert job.keys() == 3 + 4 * posts.LATE_POSTS_KEPT
+    for _ in range(3 * LATE_ENTRIES_KEPT):  # the last rank is slow each time, so it never publishes
+        ids = [step(t, mesh, "plan 0") for t in job.transports]
+        assert not any(look(t, ids[t.rank]) for t in job.transports[:-1])
+    assert job.keys() == 3 + 4 * LATE_ENTRIES_KEPT
     job.run(lambda t: step(t, mesh, "a new plan"))
     assert job.keys() == 3
 
@@ -365,12 +366,12 @@ def test_a_stored_checkpoint_with_an_index_opens_by_it(parsed):
 class WithCollectives(Simulated):
     """A simulated backend with collectives of its own, which refuses an all-to-all that leaves its group."""
 
-    def start(self, step, request):
-        if isinstance(request, Swap) and request.within:
+    def start(self, collective_id, request):
+        if isinstance(request, SendRecv) and request.within:
             mesh, axes, _ = request.within
             for sender, receiver, _ in request.sends:
                 assert mesh.positions[receiver] in mesh.group(mesh.positions[sender], axes)
-        return super().start(step, request)
+        return super().start(collective_id, request)
 
 
 @given(testing.layouts(factored=True), st.data())

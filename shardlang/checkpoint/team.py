@@ -11,12 +11,11 @@ import torch.distributed as dist
 
 from shardlang.core.errors import RankError, ShardingError
 from shardlang.core.mesh import Mesh
-from shardlang.runtime import job, settings
+from shardlang.runtime import environment, job
+from shardlang.runtime.collective_log import format_ranks
 from shardlang.runtime.distributed import Distributed
-from shardlang.runtime.store import Store, absent, give_up_after
-from shardlang.runtime.store_collectives import StoreCollective
-from shardlang.runtime.tickets import ranks_text
-from shardlang.runtime.watchdog import PATIENCE
+from shardlang.runtime.faults import FAULT_KEY, SLOW_SECONDS
+from shardlang.runtime.store import Store, StoreCollective, give_up_after, missing_ranks
 from shardlang.tensor.sharded import ShardedTensor
 
 MAX_ERROR_LENGTH = 4000
@@ -83,14 +82,14 @@ class Team:
     def _may_give_up(self, waited: float) -> None:
         store = self.store
         assert store is not None
-        if waited > PATIENCE and (fault := store.read("fault")):
+        if waited > SLOW_SECONDS and (fault := store.read(FAULT_KEY)):
             raise RankError(fault)
 
         def problem() -> str:
-            missing = absent(store, f"{self.name}/done", self.ranks)
-            return f"{ranks_text(missing) if missing else 'the ranks'} did not finish a save or load"
+            missing = missing_ranks(store, f"{self.name}/done", self.ranks)
+            return f"{format_ranks(missing) if missing else 'the ranks'} did not finish a save or load"
 
-        give_up_after(settings.timeout(), problem)(waited)
+        give_up_after(environment.timeout(), problem)(waited)
 
 
 def _merge(left: dict[str, list], right: dict[str, list]) -> dict[str, list]:

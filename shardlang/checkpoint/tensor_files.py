@@ -17,7 +17,7 @@ from shardlang.checkpoint.progress import Progress
 from shardlang.checkpoint.team import Team
 from shardlang.core.errors import ShardingError
 from shardlang.runtime.buckets import as_bytes
-from shardlang.runtime.tickets import digest
+from shardlang.runtime.collective_log import digest
 
 _NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 C64 F8_E4M3 F8_E5M2"
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 "

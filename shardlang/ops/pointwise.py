@@ -17,7 +17,7 @@ from shardlang.rules.call import Call
 from shardlang.rules.signature import ANY_REDUCTION, Rule, spell
 from shardlang.rules.table import TABLE, rule, rule_for
 from shardlang.rules.traits import Origin, Phase, Traits
-from shardlang.runtime import regions
+from shardlang.runtime.interpreter import copy_region
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Argument, LocalCall, Task, compute, to_layout
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
@@ -140,5 +140,5 @@ def _among_zeros(meta: TensorMeta, axes: frozenset[int]) -> Task:
 def _padded(shard: torch.Tensor, shape: tuple[int, ...], own: Transfer | None) -> torch.Tensor:
     result = shard.new_zeros(shape)
     if own is not None:
-        regions.copy(result, own.put, shard, own.taken)
+        copy_region(result, own.put, shard, own.taken)
     return result

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shardlang.runtime.transport import Collective, Message, Swap, Transport, Wait
+from shardlang.runtime.transport import Collective, Message, SendRecv, Transport, WaitFn
 
 ALONE_BYTES = 1 << 20  # a move this large is not worth copying into a bucket
 BUCKET_BYTES = 4 << 20
@@ -30,45 +29,48 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def start_together(
-    transport: Transport, step: Any, requests: dict[int, Swap | Collective]
-) -> Callable[[], dict[int, Any]]:
+    transport: Transport, collective_id: Any, requests: dict[int, SendRecv | Collective]
+) -> WaitFn[dict[int, Any]]:
     """Start all `requests`. Calling the result waits, and gives the answer to each."""
     buckets: dict[Any, dict[int, Any]] = defaultdict(dict)
     for i, request in requests.items():
-        if isinstance(request, Swap):
-            buckets[_swaps, request.within][i] = request
+        if isinstance(request, SendRecv):
+            buckets[_start_messages, request.within][i] = request
         else:
-            buckets[_collectives, (*request[:4], *(t.dtype for t in request.data[:1]))][i] = request
-    waits = [(bucket, start(transport, step, list(bucket.values()))) for (start, _), bucket in buckets.items()]
+            dtype = request.data[0].dtype if request.data else None
+            buckets[_start_collectives, (request.kind, request.mesh, request.axes, request.reduction, dtype)][i] = (
+                request
+            )
+    waits = [(bucket, start(transport, collective_id, list(bucket.values()))) for (start, _), bucket in buckets.items()]
     return lambda: {i: answer for bucket, wait in waits for i, answer in zip(bucket, wait(), strict=True)}
 
 
-def _collectives(transport: Transport, step: Any, requests: list[Collective]) -> Wait:
+def _start_collectives(transport: Transport, collective_id: Any, requests: list[Collective]) -> WaitFn:
     if len(requests) == 1:
-        alone = transport.start(step, requests[0])
+        alone = transport.start(collective_id, requests[0])
         return lambda: [alone()]
     by_rank = list(zip(*(request.data for request in requests), strict=True))
     widths = [[part.shape[-1] for part in parts] for parts in by_rank]
-    wait = transport.start(step, requests[0]._replace(data=[torch.cat(parts, dim=-1) for parts in by_rank]))
+    wait = transport.start(collective_id, requests[0]._replace(data=[torch.cat(parts, dim=-1) for parts in by_rank]))
 
     def finish() -> list[list[torch.Tensor]]:
-        pieces = [joined.split_with_sizes(sizes, -1) for joined, sizes in zip(wait(), widths, strict=True)]
-        return [[aligned(parts[i]) for parts in pieces] for i in range(len(requests))]
+        split = [joined.split_with_sizes(sizes, -1) for joined, sizes in zip(wait(), widths, strict=True)]
+        return [[aligned(parts[i]) for parts in split] for i in range(len(requests))]
 
     return finish
 
 
-def _swaps(transport: Transport, step: Any, requests: list[Swap]) -> Wait:
+def _start_messages(transport: Transport, collective_id: Any, requests: list[SendRecv]) -> WaitFn:
     staged: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
-    swap = requests[0]
+    merged = requests[0]
     if len(requests) > 1:
-        swap = Swap([], [], swap.within)
-        for pair, parts in _by_pair([m for request in requests for m in request.sends]).items():
-            swap.sends.append(Message(*pair, torch.cat(parts)))
-        for pair, parts in _by_pair([m for request in requests for m in request.receives]).items():
-            staged.append((parts[0].new_empty(sum(map(len, parts))), parts))
-            swap.receives.append(Message(*pair, staged[-1][0]))
-    wait = transport.start(step, swap)
+        outgoing = _by_pair([message for request in requests for message in request.sends])
+        incoming = _by_pair([message for request in requests for message in request.receives])
+        sends = [Message(*pair, torch.cat(parts)) for pair, parts in outgoing.items()]
+        receives = [Message(*pair, parts[0].new_empty(sum(map(len, parts)))) for pair, parts in incoming.items()]
+        staged = [(message.data, incoming[message.sender, message.receiver]) for message in receives]
+        merged = SendRecv(sends, receives, merged.within)
+    wait = transport.start(collective_id, merged)
 
     def finish() -> list[None]:
         wait()

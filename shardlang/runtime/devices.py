@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import warnings
 from typing import Any
 
 import torch
@@ -50,4 +52,25 @@ def autocast_kinds() -> tuple[str, ...]:
 def generators(device: torch.device) -> list[torch.Generator]:
     """The default generators that code on `device` may draw from: the CPU's, and the device's own."""
     own = getattr(module_of(device.type), "default_generators", ())
-    return [torch.default_generator, *own[device.index or 0 :][:1]]
+    index = device.index or 0
+    return [torch.default_generator, *own[index : index + 1]]
+
+
+def take_gpu(kind: str, local_rank: int) -> torch.device:
+    """Make this rank's GPU the current one. A scheduler may show each rank only its own."""
+    device = torch.device(kind, local_rank % count(kind))
+    module_of(kind).set_device(device)
+    return device
+
+
+def warn_of_idle_gpus(cause: str, advice: str) -> None:
+    """Say that the job's default device is the CPU, if the machine has GPUs that the user has not hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not hidden and (accelerator() or count("cuda") or os.path.exists("/dev/nvidiactl")):
+        warnings.warn(
+            f"this machine has GPUs, but the job runs on the CPU: {cause}. {advice}; "
+            'or name a device, as in Mesh(..., device="cuda"), whose data then travels through the CPU; '
+            'or set CUDA_VISIBLE_DEVICES="" to choose the CPU.',
+            RuntimeWarning,
+            stacklevel=2,
+        )

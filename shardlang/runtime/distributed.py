@@ -2,7 +2,7 @@
 
 Every collective can be made of point-to-point messages, and on gloo all are. Its own reduce-scatter
 sends twice what is needed, its max drops NaN, and only its messages carry tags, which keep a rank
-that is out of step from reading another step's data. NCCL runs its own collectives: see `native`.
+that has diverged from reading another collective's data. NCCL runs its own collectives: see `nccl`.
 Data on a device that the job's backends do not serve travels through one that they do.
 """
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,15 +19,14 @@ import torch
 import torch.distributed as dist
 
 from shardlang.core.mesh import Mesh
-from shardlang.runtime import devices, settings
+from shardlang.runtime import devices, environment
 from shardlang.runtime.agreement import Agreement
 from shardlang.runtime.buckets import as_bytes
-from shardlang.runtime.groups import Groups
-from shardlang.runtime.native import Native, Result, adds_exactly
-from shardlang.runtime.reductions import combine
+from shardlang.runtime.collective_log import CollectiveId, CollectiveLog
+from shardlang.runtime.faults import FaultDetector
+from shardlang.runtime.nccl import NativeCollectives, ProcessGroups, adds_exactly
 from shardlang.runtime.store import Store
-from shardlang.runtime.tickets import Ticket
-from shardlang.runtime.transport import Collective, Message, Swap, Transport, Wait
+from shardlang.runtime.transport import Collective, Message, SendRecv, Transport, WaitFn, combine
 
 _UNUSED_TAG = (1 << 31) - 1
 
@@ -47,10 +47,12 @@ class Distributed(Transport):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.store, self.gpu, self.backends = Store(store), gpu, backends()
         self.native = {gpu.type} if gpu else set()
-        self.agreement = Agreement(self.store, self.rank, self._sever, self._is_gone)
-        self.groups = Groups(store)
+        log = CollectiveLog(self.store, self.rank)
+        self.faults = FaultDetector(log, self._disconnect, self._is_disconnected)
+        self.agreement = Agreement(log, self.faults)
+        self.groups = ProcessGroups(store)
         self._connected = False  # whether the GPU's backend has had its first call
-        self._probes: list[Any] = []
+        self._probes: deque[Any] = deque(maxlen=64)  # keeps the latest receives of `_probe` alive
 
     def positions(self, mesh: Mesh) -> Sequence[int]:
         position = mesh.positions.get(self.rank)
@@ -60,16 +62,16 @@ class Distributed(Transport):
         return devices.resolved(mesh.device) if mesh.device else self.gpu
 
     def prefers_collectives(self, mesh: Mesh, device: torch.device) -> bool:
-        return self._carrier(device).type in self.native
+        return self._network_device(device).type in self.native
 
-    def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> Ticket | None:
-        step = self.agreement.begin(meshes, key, describe)
-        if self.gpu and not self._connected and step and all(mesh.size == self.size for mesh in meshes):
+    def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> CollectiveId | None:
+        collective_id = self.agreement.begin(meshes, key, describe)
+        if self.gpu and not self._connected and collective_id and all(mesh.size == self.size for mesh in meshes):
             # NCCL's first batch of messages needs every rank, also those that have no message.
             first = torch.zeros(1, device=self.gpu)
-            self._run(step, self.gpu, lambda: [dist.all_reduce(first, async_op=True)])()
+            self._run(collective_id, self.gpu, lambda: [dist.all_reduce(first, async_op=True)])()
             self._connected = True
-        return step
+        return collective_id
 
     def all_equal(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> bool:
         return self.agreement.all_equal(mesh, what, value, once)
@@ -89,43 +91,50 @@ class Distributed(Transport):
     def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
         return self.agreement.draw(mesh, key, torch.initial_seed() if steady else None)
 
-    def start(self, step: Ticket | None, request: Swap | Collective) -> Wait:
-        if step is None:  # this rank is not in the step's meshes
+    def start(self, collective_id: CollectiveId | None, request: SendRecv | Collective) -> WaitFn:
+        if collective_id is None:  # this rank is in none of the meshes
             return lambda: []
-        if isinstance(request, Swap):
+        if isinstance(request, SendRecv):
             if request.within:
-                return self._all_to_all(step, request, *request.within)
-            return self._swap(step, step.next_tag(), request)
-        tags = step.next_tag(), step.next_tag()
+                return self._all_to_all(collective_id, request)
+            return self._send_recv(collective_id, collective_id.next_tag(), request)
+        tags = collective_id.next_tag(), collective_id.next_tag()
         if not request.data:  # this rank is only in the mesh that the result goes to, and must keep count of the tags
             return lambda: []
-        home = request.data[0].device
-        data = request.data[0].to(self._carrier(home)).contiguous()
+        data_device = request.data[0].device
+        data = request.data[0].to(self._network_device(data_device)).contiguous()
         if data.device.type in self.native:
-            native = self._native(step, request.mesh, request.axes, data.device, request.reduction)
+            native = self._native(collective_id, request.mesh, request.axes, data.device, request.reduction)
             result = getattr(native, request.kind)(data)
         else:
-            result = self._lowered(step, tags, request, data)
-        return lambda: [result().to(home)]
+            result = self._from_messages(collective_id, tags, request, data)
+        return lambda: [result().to(data_device)]
 
-    def _native(self, step: Ticket, mesh: Mesh, axes: tuple[int, ...], device: torch.device, reduction: str) -> Native:
-        with self.agreement.waiting(step):
+    def _native(
+        self, collective_id: CollectiveId, mesh: Mesh, axes: tuple[int, ...], device: torch.device, reduction: str
+    ) -> NativeCollectives:
+        with self.faults.waiting(collective_id):
             group = self.groups.along(mesh, axes, self.backends[device.type])
-        return Native(group, mesh.count(axes), reduction, functools.partial(self._run, step, device))
+        return NativeCollectives(
+            group, mesh.count(axes), reduction, functools.partial(self._run, collective_id, device)
+        )
 
-    def _all_to_all(self, step: Ticket, swap: Swap, mesh: Mesh, axes: tuple[int, ...], home: torch.device) -> Wait:
+    def _all_to_all(self, collective_id: CollectiveId, request: SendRecv) -> WaitFn:
         """The messages, as one of the backend's collectives."""
+        assert request.within is not None
+        mesh, axes, data_device = request.within
         if self.rank not in mesh.positions:
             return lambda: None
-        device = self._carrier(home)
-        slots = {mesh.ranks[p]: i for i, p in enumerate(mesh.group(mesh.positions[self.rank], axes))}
-        sent, received = ([torch.empty(0, dtype=torch.uint8, device=home)] * len(slots) for _ in range(2))
-        for _, peer, data in swap.sends:
-            sent[slots[peer]] = as_bytes(data)
-        for peer, _, data in swap.receives:
-            received[slots[peer]] = as_bytes(data)
+        device = self._network_device(data_device)
+        indices = {mesh.ranks[p]: i for i, p in enumerate(mesh.group(mesh.positions[self.rank], axes))}
+        nothing = torch.empty(0, dtype=torch.uint8, device=data_device)
+        sent, received = [nothing] * len(indices), [nothing] * len(indices)
+        for _, peer, data in request.sends:
+            sent[indices[peer]] = as_bytes(data)
+        for peer, _, data in request.receives:
+            received[indices[peer]] = as_bytes(data)
         sizes = list(map(len, received))
-        native = self._native(step, mesh, axes, device, "")
+        native = self._native(collective_id, mesh, axes, device, "")
         result = native.uneven_all_to_all(torch.cat(sent).to(device), list(map(len, sent)), sizes)
 
         def finish() -> None:
@@ -135,24 +144,23 @@ class Distributed(Transport):
 
         return finish
 
-    def _carrier(self, device: torch.device) -> torch.device:
+    def _network_device(self, device: torch.device) -> torch.device:
         """The device on which data that lives on `device` crosses the network."""
         if self.gpu and (device.type == self.gpu.type or "cpu" not in self.backends):
             return self.gpu
         return devices.CPU
 
-    def _swap(self, step: Ticket, tag: int, swap: Swap) -> Wait:
-        sends, receives = (
-            [message for message in side if message.data.numel()] for side in (swap.sends, swap.receives)
-        )
+    def _send_recv(self, collective_id: CollectiveId, tag: int, request: SendRecv) -> WaitFn:
+        sends = [message for message in request.sends if message.data.numel()]
+        receives = [message for message in request.receives if message.data.numel()]
         if not sends and not receives:
             return lambda: None
-        device = self._carrier((sends or receives)[0].data.device)
+        device = self._network_device((sends or receives)[0].data.device)
         outgoing = {peer: data.to(device) for _, peer, data in sends}
         incoming = {
             peer: data if data.device == device else torch.empty_like(data, device=device) for peer, _, data in receives
         }
-        wait = self._run(step, device, lambda: self._post(device, tag, outgoing, incoming))
+        wait = self._run(collective_id, device, lambda: self._start_messages(device, tag, outgoing, incoming))
 
         def finish() -> None:
             wait()
@@ -162,7 +170,7 @@ class Distributed(Transport):
 
         return finish
 
-    def _post(
+    def _start_messages(
         self, device: torch.device, tag: int, outgoing: dict[int, torch.Tensor], incoming: dict[int, torch.Tensor]
     ) -> list[Any]:
         # Each rank starts with its next neighbour, so that all do not crowd one peer.
@@ -179,38 +187,45 @@ class Distributed(Transport):
         ops.sort(key=lambda op: (op.peer, (op.op is dist.isend) == (op.peer < self.rank)))
         return [op.op(op.tensor, op.peer) for op in ops]
 
-    def _run(self, step: Ticket, device: torch.device, start: Callable[[], list[Any]]) -> Callable[[], None]:
+    def _run(self, collective_id: CollectiveId, device: torch.device, start: Callable[[], list[Any]]) -> WaitFn[None]:
         """Start the backend's works. Calling the result waits for them, which on a GPU only orders its streams."""
-        with self.agreement.waiting(step):
+        with self.faults.waiting(collective_id):
             works = start()
 
         def wait() -> None:
-            limit = (datetime.timedelta(seconds=settings.timeout()),) if device.type == "cpu" else ()
-            with self.agreement.waiting(step):
+            limit = (datetime.timedelta(seconds=environment.timeout()),) if device.type == "cpu" else ()
+            with self.faults.waiting(collective_id):
                 for work in works:
                     work.wait(*limit)
             if device.type != "cpu":
                 event = devices.module_of(device.type).Event()
                 event.record()
-                self.agreement.watchdog.queued.append((step, event))
+                self.faults.watchdog.queued.append((collective_id, event))
 
         return wait
 
-    def _lowered(self, step: Ticket, tags: tuple[int, int], request: Collective, data: torch.Tensor) -> Result:
+    def _from_messages(
+        self, collective_id: CollectiveId, tags: tuple[int, int], request: Collective, data: torch.Tensor
+    ) -> WaitFn:
+        """The collective, made of point-to-point messages."""
         mesh, kind = request.mesh, request.kind
         ranks = [mesh.ranks[p] for p in mesh.group(mesh.positions[self.rank], request.axes)]
         me = ranks.index(self.rank)
 
-        def trade(tag: int, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> Wait:
+        def exchange(tag: int, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> WaitFn:
             peers = [(i, rank) for i, rank in enumerate(ranks) if i != me]
             sends = [Message(self.rank, rank, sent[i]) for i, rank in peers]
-            return self._swap(step, tag, Swap(sends, [Message(rank, self.rank, received[i]) for i, rank in peers]))
+            receives = [Message(rank, self.rank, received[i]) for i, rank in peers]
+            return self._send_recv(collective_id, tag, SendRecv(sends, receives))
 
-        # Two ranks that trade everything send no more than two that reduce a half each.
+        # Two ranks that exchange everything send no more than two that reduce a half each.
         chunked = kind == "all_reduce" and len(ranks) > 2
-        sent = data.tensor_split(len(ranks)) if chunked else data.unbind() if data.ndim == 2 else [data] * len(ranks)
+        if chunked:
+            sent: Sequence[torch.Tensor] = data.tensor_split(len(ranks))
+        else:
+            sent = data.unbind() if data.ndim == 2 else [data] * len(ranks)
         parts = [sent[me] if i == me else torch.empty_like(sent[me]) for i in range(len(ranks))]
-        wait = trade(tags[0], sent, parts)
+        wait = exchange(tags[0], sent, parts)
 
         def finish() -> torch.Tensor:
             wait()
@@ -225,27 +240,29 @@ class Distributed(Transport):
             out = torch.empty_like(data)
             chunks = out.tensor_split(len(ranks))
             chunks[me].copy_(total)
-            trade(tags[1], [total] * len(ranks), chunks)()
+            exchange(tags[1], [total] * len(ranks), chunks)()
             return out
 
         return finish
 
-    def _is_gone(self, peer: int) -> bool:
+    def _is_disconnected(self, peer: int) -> bool:
         """NCCL does not notice that a peer has died, but gloo refuses to listen on a socket that has closed."""
         try:
             if self.backends.get("cpu") == "gloo":
-                self._probes[-64:] = [*self._probes[-63:], self.world.recv([_byte()], peer, _UNUSED_TAG)]
+                self._probes.append(self._probe(peer))
         except RuntimeError:
             return True
         return False
 
-    def _sever(self) -> None:
+    def _disconnect(self) -> None:
         """End this rank's waits and its peers' waits for it: gloo closes every socket on a timeout."""
-        for peer in range(self.size if self.backends.get("cpu") == "gloo" else 0):
+        if self.backends.get("cpu") != "gloo":
+            return
+        for peer in range(self.size):
             with contextlib.suppress(RuntimeError, ValueError):
                 if peer != self.rank:
-                    self.world.recv([_byte()], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+                    self._probe(peer).wait(datetime.timedelta(milliseconds=1))
 
-
-def _byte() -> torch.Tensor:
-    return torch.empty(1, dtype=torch.uint8, device=devices.CPU)
+    def _probe(self, peer: int) -> Any:
+        """Start to receive a message that is never sent."""
+        return self.world.recv([torch.empty(1, dtype=torch.uint8, device=devices.CPU)], peer, _UNUSED_TAG)

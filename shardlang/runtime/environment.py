@@ -1,4 +1,4 @@
-"""This process's place in a job, read from what `torchrun`, `mpirun` or `srun` puts in the environment."""
+"""What the environment variables say: shardlang's settings, and the job that `torchrun`, `mpirun` or `srun` started."""
 
 from __future__ import annotations
 
@@ -9,8 +9,48 @@ from typing import NamedTuple
 
 from shardlang.core.errors import ShardingError
 
+DEFAULT_TIMEOUT = 600.0
 
-class Place(NamedTuple):
+
+def timeout() -> float:
+    """How many seconds a rank waits for the others: `SHARDLANG_TIMEOUT`."""
+    text = os.environ.get("SHARDLANG_TIMEOUT") or DEFAULT_TIMEOUT
+    try:
+        if 0 < float(text) < 1e9:
+            return float(text)
+    except ValueError:
+        pass
+    raise ShardingError(f"SHARDLANG_TIMEOUT={text} is not a number of seconds above 0: try 600")
+
+
+def check_everything() -> bool:
+    """Whether ranks compare every collective, not only its first use: `SHARDLANG_CHECK=1`."""
+    return os.environ.get("SHARDLANG_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def launcher_hosts_store() -> bool:
+    """Whether the launcher hosts the rendezvous store, as `torchrun` and `launch` do."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def join_timeout() -> float:
+    """How many seconds a rank waits for the others to join. Processes are slow to start."""
+    return max(timeout(), 120.0)
+
+
+def backend_timeout() -> float:
+    """The timeout of the process groups that shardlang makes. It is later than shardlang's own, which says more."""
+    return join_timeout() + 30
+
+
+def may_restart() -> bool:
+    """Whether `torchrun` was told to start the job again after a failure."""
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+class Rendezvous(NamedTuple):
+    """What this process needs to know to join its job."""
+
     rank: int
     size: int
     local_rank: int
@@ -19,6 +59,8 @@ class Place(NamedTuple):
 
 
 class _Variables(NamedTuple):
+    """The names of the variables that one launcher sets."""
+
     rank: str
     size: str
     local_rank: str
@@ -33,7 +75,7 @@ _MPICH = _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
 _LAUNCHERS = (_TORCHRUN, _OPEN_MPI, _MPICH, _SRUN)
 
 
-def place() -> Place | None:
+def rendezvous() -> Rendezvous | None:
     """None if no launcher started this process as one of a job."""
     launcher = next(filter(_started_this_process, _LAUNCHERS), None)
     if launcher is None:
@@ -43,7 +85,7 @@ def place() -> Place | None:
         return None
     if not 0 <= rank < size:
         raise ShardingError(f"{launcher.rank}={rank} is not a rank of a job of {launcher.size}={size}")
-    return Place(rank, size, local_rank(rank), _address(launcher), _port())
+    return Rendezvous(rank, size, local_rank(rank), _address(launcher), _port())
 
 
 def local_rank(rank: int) -> int:
@@ -56,8 +98,9 @@ def _started_this_process(launcher: _Variables) -> bool:
     if launcher.rank not in os.environ or launcher.size not in os.environ:
         return False
     if launcher is _SRUN:  # a batch script and salloc's shell have a rank too, but no peers
-        step = os.environ.get("SLURM_STEP_ID")
-        return os.environ.get("ENVIRONMENT") != "BATCH" if step is None else 0 <= _number("SLURM_STEP_ID") < 1 << 31
+        if "SLURM_STEP_ID" in os.environ:
+            return 0 <= _number("SLURM_STEP_ID") < 1 << 31
+        return os.environ.get("ENVIRONMENT") != "BATCH"
     return launcher is not _TORCHRUN or "MASTER_ADDR" in os.environ
 
 
@@ -82,8 +125,9 @@ def _address(launcher: _Variables) -> str:
     lists = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
     if not _by_mpirun():
         lists.insert(0, "SLURM_STEP_NODELIST")
-    if hosts := next(filter(None, map(os.environ.get, lists)), None):
-        return first_host(hosts)
+    for name in lists:
+        if os.environ.get(name):
+            return _first_host(os.environ[name])
     raise ShardingError(
         f"this process is rank {os.environ[launcher.rank]} of {os.environ[launcher.size]} ({launcher.rank}), "
         "but nothing says where rank 0 is.\n"
@@ -96,7 +140,7 @@ def _by_mpirun() -> bool:
     return _OPEN_MPI.local_rank in os.environ or _MPICH.local_rank in os.environ
 
 
-def first_host(hosts: str) -> str:
+def _first_host(hosts: str) -> str:
     """The first name in one of Slurm's lists: "gpu[07-09,12],cpu3" gives "gpu07"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0].strip()
 

@@ -6,19 +6,19 @@ import functools
 import itertools
 import math
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from shardlang.core.cuts import axes_of
 from shardlang.plans.routes import Region, Route, Transfer, size_of
-from shardlang.plans.steps import AllReduce, Exchange, Pad, Plan, ReduceScatter, Step
-from shardlang.runtime import regions
+from shardlang.plans.steps import AllGather, AllReduce, AllToAll, Exchange, Pad, Plan, ReduceScatter, Step
 from shardlang.runtime.buckets import start_together
-from shardlang.runtime.exchanges import collective_for
-from shardlang.runtime.reductions import identity
-from shardlang.runtime.transport import Collective, Message, Shards, Swap, Transport
+from shardlang.runtime.transport import Collective, Message, SendRecv, Shards, Transport, identity
 
-Run: TypeAlias = Generator[Swap | Collective, Any, Shards]
+_RequestGenerator: TypeAlias = Generator[
+    SendRecv | Collective, Any, Shards
+]  # yields requests, and is sent their answers
 
 
 class Move(NamedTuple):
@@ -36,37 +36,37 @@ class InFlightMoves:
     """Moves that are under way together. Their messages share buffers where they share a path."""
 
     def __init__(self, transport: Transport, moves: Sequence[Move]) -> None:
-        self._transport, self._step = transport, None
+        self._transport, self._collective_id = transport, None
         sent = tuple((m.plan, m.device.type) for m in moves if m.plan.communicates and m.device.type != "meta")
         if sent:
             meshes = (sent[0][0].src.mesh, sent[0][0].dst.mesh)
-            self._step = transport.begin(meshes, sent, lambda: "; ".join(itertools.starmap(_title, sent)))
-        self._runs = {i: _run(transport, move) for i, move in enumerate(moves)}
+            self._collective_id = transport.begin(meshes, sent, lambda: "; ".join(itertools.starmap(_title, sent)))
+        self._generators = {i: _run(transport, move) for i, move in enumerate(moves)}
         self._results: list[Shards] = [[] for _ in moves]
-        self._advance(dict.fromkeys(self._runs))
+        self._advance(dict.fromkeys(self._generators))
 
     def wait(self) -> list[Shards]:
         """The shards that each move made."""
-        while self._runs:
+        while self._generators:
             self._advance(self._answers())
         return self._results
 
     def _advance(self, answers: dict[int, Any]) -> None:
         requests = {}
-        for i in list(self._runs):
+        for i in list(self._generators):
             try:
-                requests[i] = self._runs[i].send(answers[i])
+                requests[i] = self._generators[i].send(answers[i])
             except StopIteration as done:
                 self._results[i] = done.value
-                del self._runs[i]
-        self._answers = start_together(self._transport, self._step, requests)
+                del self._generators[i]
+        self._answers = start_together(self._transport, self._collective_id, requests)
 
 
 def _title(plan: Plan, device: str) -> str:
     return plan.title if device == "cpu" else f"{plan.title} on {device}"
 
 
-def _run(transport: Transport, move: Move) -> Run:
+def _run(transport: Transport, move: Move) -> _RequestGenerator:
     plan, shards, device, into, borrow = move
     if device.type == "meta":
         shapes = map(plan.dst.local_shape, transport.positions(plan.dst.mesh))
@@ -86,8 +86,8 @@ def _run(transport: Transport, move: Move) -> Run:
     return [shard.to(device, copy=not (plan.steps or borrow)) for shard in shards]
 
 
-class _Part(NamedTuple):
-    """A rank's share of an exchange."""
+class _Incoming(NamedTuple):
+    """What a rank gets in an exchange: its new shard's shape, and the transfers from itself and from others."""
 
     shape: tuple[int, ...]
     own: Transfer | None
@@ -95,10 +95,10 @@ class _Part(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def _incoming(route: Route, position: int) -> _Part:
+def _incoming(route: Route, position: int) -> _Incoming:
     rank, transfers = route.dst.mesh.ranks[position], route.incoming(position)
     own = next((t for t in transfers if route.src.mesh.ranks[t.sender] == rank), None)
-    return _Part(route.dst.local_shape(position), own, [t for t in transfers if t is not own])
+    return _Incoming(route.dst.local_shape(position), own, [t for t in transfers if t is not own])
 
 
 @functools.lru_cache(maxsize=1 << 13)
@@ -108,10 +108,43 @@ def _outgoing(route: Route, position: int) -> list[Transfer]:
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def _with_group(step: Step, position: int, sending: bool) -> list[Transfer | None]:
+def _group_transfers(step: Step, position: int, sending: bool) -> list[Transfer | None]:
     """The transfer to, or from, each rank of the group at `position`."""
     route, group = Route(step.src, step.dst), step.src.mesh.group(position, step.axes)
     return [route.between(position, peer) if sending else route.between(peer, position) for peer in group]
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _collective_for(step: Exchange) -> Literal["all_gather", "all_to_all", "uneven_all_to_all"] | None:
+    """Which of a backend's own collectives carries an exchange. Every rank comes to the same answer.
+
+    None if a rank has only some of its group as peers, as in a shift or a permutation. Messages suit those.
+    """
+    if isinstance(step, AllGather):
+        return "all_gather"
+    if isinstance(step, AllToAll):
+        return "all_to_all"
+    if not step.communicates or not _joins_every_pair(step):
+        return None
+    return "all_gather" if _is_nearly_even_gather(step) else "uneven_all_to_all"
+
+
+def _joins_every_pair(step: Exchange) -> bool:
+    """Whether the step's axes all split the source, and split the target only in other dimensions, if at all."""
+    src, dst, axes = step.src, step.dst, set(step.axes)
+    if src.mesh != dst.mesh or step.shift or step.mirrored or step.route.opened or not axes <= set(src.split_axes):
+        return False
+    return not any(axes & set(axes_of(a)) and axes & set(axes_of(b)) for a, b in zip(src.cuts, dst.cuts, strict=True))
+
+
+def _is_nearly_even_gather(step: Exchange) -> bool:
+    """Whether each rank needs its group's whole shards, and padding those to one length at most doubles them."""
+    if set(step.axes) & set(step.dst.split_axes):
+        return False
+    held, needed = step.src.counts(), step.dst.counts()
+    keeps_all = (step.route.lacking == needed - held).all()
+    padded = held.max(axis=step.axes, keepdims=True) * step.src.mesh.count(step.axes)
+    return bool(keeps_all and (padded <= 2 * needed).all())
 
 
 def _exchange(
@@ -121,57 +154,57 @@ def _exchange(
     device: torch.device,
     into: Shards | None,
     borrow: bool,
-) -> Run:
-    kind = collective_for(step) if transport.prefers_collectives(step.src.mesh, device) else None
+) -> _RequestGenerator:
+    kind = _collective_for(step) if transport.prefers_collectives(step.src.mesh, device) else None
     if kind in ("all_gather", "all_to_all"):
         return (yield from _collective_exchange(transport, step, shards))
     route, senders, receivers = step.route, step.src.mesh.ranks, step.dst.mesh.ranks
-    held = dict(zip(transport.positions(step.src.mesh), shards, strict=True))
-    swap, staged, results = Swap([], [], (step.src.mesh, step.axes, device) if kind else None), [], []
-    for position, shard in held.items() if step.communicates else ():
+    sources = dict(zip(transport.positions(step.src.mesh), shards, strict=True))
+    sends, receives, staged, results = [], [], [], []
+    for position, shard in sources.items() if step.communicates else ():
         packed: dict[Region, torch.Tensor] = {}
         for transfer in _outgoing(route, position):
             if transfer.taken not in packed:
-                packed[transfer.taken] = regions.pack(shard, transfer.taken)
-            swap.sends.append(Message(senders[position], receivers[transfer.receiver], packed[transfer.taken]))
+                packed[transfer.taken] = _pack(shard, transfer.taken)
+            sends.append(Message(senders[position], receivers[transfer.receiver], packed[transfer.taken]))
     for i, position in enumerate(transport.positions(step.dst.mesh)):
         shape, own, others = _incoming(route, position)
         if borrow and into is None and own and not others and all(len(s) == 1 for s in own.taken):
-            results.append(regions.views(held[own.sender], own.taken)[0].reshape(shape).to(device))
+            results.append(_views(sources[own.sender], own.taken)[0].reshape(shape).to(device))
             continue
         out = torch.empty(shape, dtype=step.dst.dtype, device=device) if into is None else into[i]
         results.append(out)
         if own:
-            regions.copy(out, own.put, held[own.sender], own.taken)
+            copy_region(out, own.put, sources[own.sender], own.taken)
         elif route.opened and not others:
             out.fill_(identity(step.dst.reduction, out.dtype))
         for transfer in others:
-            buffer = regions.direct(out, transfer.put)
+            buffer = _contiguous_view(out, transfer.put)
             if buffer is None:
                 buffer = out.new_empty(size_of(transfer.put))
                 staged.append((out, transfer.put, buffer))
-            swap.receives.append(Message(senders[transfer.sender], receivers[position], buffer))
+            receives.append(Message(senders[transfer.sender], receivers[position], buffer))
     if step.communicates:
-        yield swap
+        yield SendRecv(sends, receives, (step.src.mesh, step.axes, device) if kind else None)
     for out, region, buffer in staged:
-        regions.unpack(out, region, buffer)
+        _unpack(out, region, buffer)
     return results if into is None else into
 
 
-def _collective_exchange(transport: Transport, step: Exchange, shards: Shards) -> Run:
+def _collective_exchange(transport: Transport, step: Exchange, shards: Shards) -> _RequestGenerator:
     mesh = step.src.mesh
     positions = transport.positions(mesh)
-    if collective_for(step) == "all_gather":
+    if _collective_for(step) == "all_gather":
         flat = [_whole_row(step, p, shard) for p, shard in zip(positions, shards, strict=True)]
         answers = yield Collective("all_gather", mesh, step.axes, "", flat)
     else:
         rows = [_rows(step, p, shard) for p, shard in zip(positions, shards, strict=True)]
         answers = yield Collective("all_to_all", mesh, step.axes, "", rows)
     pairs = zip(positions, answers, strict=True)
-    return [_assemble(step.dst.local_shape(p), _with_group(step, p, False), rows) for p, rows in pairs]
+    return [_assemble(step.dst.local_shape(p), _group_transfers(step, p, sending=False), rows) for p, rows in pairs]
 
 
-def _reduce(transport: Transport, step: Step, shards: Shards) -> Run:
+def _reduce(transport: Transport, step: Step, shards: Shards) -> _RequestGenerator:
     mesh, reduction = step.src.mesh, step.src.reduction
     if isinstance(step, AllReduce):
         totals = yield Collective("all_reduce", mesh, step.axes, reduction, [s.reshape(-1) for s in shards])
@@ -184,7 +217,7 @@ def _reduce(transport: Transport, step: Step, shards: Shards) -> Run:
         shards = yield Collective("reduce_scatter", mesh, step.axes, reduction, shards)
     if isinstance(step, Pad) or padded:
         return shards
-    own = [_with_group(step, p, True)[mesh.group(p, step.axes).index(p)] for p in positions]
+    own = [_group_transfers(step, p, sending=True)[mesh.group(p, step.axes).index(p)] for p in positions]
     return [
         _assemble(step.dst.local_shape(p), [transfer], row[None])
         for p, transfer, row in zip(positions, own, shards, strict=True)
@@ -193,47 +226,100 @@ def _reduce(transport: Transport, step: Step, shards: Shards) -> Run:
 
 def _whole_row(step: Exchange, position: int, shard: torch.Tensor) -> torch.Tensor:
     """What a rank gives to an all-gather: all of `shard`, and then zeros up to the longest of its group."""
-    transfer = _with_group(step, position, True)[0]
-    row = regions.pack(shard, transfer.taken).view(-1) if transfer else shard.flatten()
-    padding = _longest(step, position) - len(row)
+    transfer = _group_transfers(step, position, sending=True)[0]
+    row = _pack(shard, transfer.taken).view(-1) if transfer else shard.flatten()
+    padding = _longest_row(step, position) - len(row)
     return torch.cat([row, row.new_zeros(padding)]) if padding else row
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def _longest(step: Exchange, position: int) -> int:
-    return max(size_of(transfer.put) if transfer else 0 for transfer in _with_group(step, position, False))
+def _longest_row(step: Exchange, position: int) -> int:
+    transfers = _group_transfers(step, position, sending=False)
+    return max(size_of(transfer.put) if transfer else 0 for transfer in transfers)
 
 
 def _rows(step: Step, position: int, shard: torch.Tensor) -> torch.Tensor:
-    """A row for each rank of the group, holding its piece of `shard` and then zeros."""
-    pieces = [t and t.taken for t in _with_group(step, position, True)]
-    if _in_rows(shard, pieces):
-        return shard.view(len(pieces), -1)
-    sizes = [0 if piece is None else size_of(piece) for piece in pieces]
-    rows = (shard.new_empty if min(sizes) == max(sizes) else shard.new_zeros)(len(pieces), max(sizes))
-    for row, piece in zip(rows, pieces, strict=True):
-        if piece is not None:
-            regions.pack(shard, piece, row)
+    """A row for each rank of the group, holding its region of `shard` and then zeros."""
+    regions = [t and t.taken for t in _group_transfers(step, position, sending=True)]
+    if _in_rows(shard, regions):
+        return shard.view(len(regions), -1)
+    sizes = [0 if region is None else size_of(region) for region in regions]
+    rows = (shard.new_empty if min(sizes) == max(sizes) else shard.new_zeros)(len(regions), max(sizes))
+    for row, region in zip(rows, regions, strict=True):
+        if region is not None:
+            _pack(shard, region, row)
     return rows
 
 
 def _assemble(shape: tuple[int, ...], transfers: Sequence[Transfer | None], rows: torch.Tensor) -> torch.Tensor:
     """The shard that these transfers fill, one from each row."""
-    pieces = [t and t.put for t in transfers]
-    if rows.is_contiguous() and rows.numel() == math.prod(shape) and _in_rows(rows.view(shape), pieces):
+    regions = [t and t.put for t in transfers]
+    if rows.is_contiguous() and rows.numel() == math.prod(shape) and _in_rows(rows.view(shape), regions):
         return rows.view(shape)
     shard = rows.new_empty(shape)
-    for row, piece in zip(rows, pieces, strict=True):
-        if piece is not None:
-            regions.unpack(shard, piece, row)
+    for row, region in zip(rows, regions, strict=True):
+        if region is not None:
+            _unpack(shard, region, row)
     return shard
 
 
-def _in_rows(shard: torch.Tensor, pieces: Sequence[Any]) -> bool:
-    """Whether the pieces already lie one after another in `shard`, and fill it."""
-    size = shard.numel() // len(pieces)
-    for i, piece in enumerate(pieces):
-        view = None if piece is None else regions.direct(shard, piece)
+def _in_rows(shard: torch.Tensor, regions: Sequence[Any]) -> bool:
+    """Whether the regions already lie one after another in `shard`, and fill it."""
+    size = shard.numel() // len(regions)
+    for i, region in enumerate(regions):
+        view = None if region is None else _contiguous_view(shard, region)
         if view is None or view.numel() != size or view.storage_offset() != shard.storage_offset() + i * size:
             return False
-    return shard.is_contiguous() and size * len(pieces) == shard.numel()
+    return shard.is_contiguous() and size * len(regions) == shard.numel()
+
+
+def _views(shard: torch.Tensor, region: Region) -> list[torch.Tensor]:
+    """The region's blocks. Both ends of a transfer list blocks of the same shapes in the same order."""
+    start = shard.storage_offset()
+    return [shard.as_strided(sizes, strides, start + at) for sizes, strides, at in _blocks(region, shard.stride())]
+
+
+def _contiguous_view(shard: torch.Tensor, region: Region) -> torch.Tensor | None:
+    """The region as one contiguous view, if it is one."""
+    blocks = _views(shard, region)
+    return blocks[0] if len(blocks) == 1 and blocks[0].is_contiguous() else None
+
+
+def _pack(shard: torch.Tensor, region: Region, into: torch.Tensor | None = None) -> torch.Tensor:
+    """The region's elements, contiguous; a view of the shard where that is possible."""
+    blocks = _views(shard, region)
+    if into is None:
+        if len(blocks) == 1:
+            return blocks[0].contiguous()
+        into = shard.new_empty(size_of(region))
+    for block, part in _with_flat_parts(blocks, into):
+        part.copy_(block)
+    return into
+
+
+def _unpack(shard: torch.Tensor, region: Region, flat: torch.Tensor) -> None:
+    for block, part in _with_flat_parts(_views(shard, region), flat):
+        block.copy_(part)
+
+
+def copy_region(target: torch.Tensor, put: Region, source: torch.Tensor, taken: Region) -> None:
+    for to, block in zip(_views(target, put), _views(source, taken), strict=True):
+        to.copy_(block)
+
+
+def _with_flat_parts(blocks: list[torch.Tensor], flat: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    ends = itertools.accumulate(block.numel() for block in blocks)
+    return [(b, flat[end - b.numel() : end].view(b.shape)) for b, end in zip(blocks, ends, strict=True)]
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _blocks(region: Region, stride: tuple[int, ...]) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:
+    """The sizes, strides and offset of each block, in a shard with this `stride`."""
+    found = []
+    for block in itertools.product(*region):
+        levels = [
+            (count, gap * unit) for unit, stripe in zip(stride, block, strict=True) for count, gap in stripe.levels
+        ]
+        offset = sum(stripe.start * unit for unit, stripe in zip(stride, block, strict=True))
+        found.append((tuple(count for count, _ in levels), tuple(gap for _, gap in levels), offset))
+    return found

@@ -1,4 +1,4 @@
-"""`launch`: run a function on local ranks. Each rank is a fresh process that runs `work`."""
+"""`launch`: run a function on local ranks. Each rank is a fresh process that runs `run_worker`."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from shardlang.core.errors import RankError, ShardingError
 from shardlang.runtime.job import join
 
 MAX_RANKS = 256
-GRACE = 1.0  # seconds for the other ranks to report, once one has failed
-_WORKER = "import sys; from shardlang.runtime.launcher import work; work(sys.argv[1])"
+GRACE_SECONDS = 1.0  # for the other ranks to report, once one has failed
+_WORKER = "import sys; from shardlang.runtime.launcher import run_worker; run_worker(sys.argv[1])"
 
 
 def launch(fn: Callable[..., Any], nprocs: int, *args: Any, timeout: float | None = None) -> list[Any]:
@@ -75,7 +75,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _pickled(value: Any) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
     return file.getvalue()
 
 
@@ -88,8 +89,10 @@ def _supervise(workers: list[subprocess.Popen], folder: Path, timeout: float | N
         errors = sorted(folder.glob("error-*"), key=lambda path: path.stat().st_mtime_ns)
         if silent or errors:
             failed_at = failed_at or now
-            if None not in codes or now - failed_at > GRACE:
-                reports = [f"rank {rank} {_ending(codes[rank] or 0, folder / f'{rank}.json')}" for rank in silent]
+            if None not in codes or now - failed_at > GRACE_SECONDS:
+                reports = [
+                    f"rank {rank} {_describe_exit(codes[rank] or 0, folder / f'{rank}.json')}" for rank in silent
+                ]
                 reports += [f"rank {path.name[6:]} failed:\n{path.read_text('utf-8')}" for path in errors[:2]]
                 raise RankError("\n".join(reports))
         elif None not in codes:
@@ -100,13 +103,13 @@ def _supervise(workers: list[subprocess.Popen], folder: Path, timeout: float | N
         time.sleep(0.02)
 
 
-def _ending(code: int, report: Path) -> str:
+def _describe_exit(code: int, report: Path) -> str:
     if code > 0 and report.exists():
         return f"failed:\n{json.loads(report.read_bytes())['message']['message']}"
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code} and no result"
 
 
-def work(folder: str) -> None:
+def run_worker(folder: str) -> None:
     """The body of one rank."""
 
     def end_with_parent() -> None:

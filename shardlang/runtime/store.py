@@ -1,32 +1,37 @@
-"""The rendezvous store, with a limit on every call and with keys that no earlier attempt of the job has used."""
+"""The rendezvous store with a timeout on every call, and a reduce and a broadcast of JSON values through it.
+
+None of this needs a process group, so any thread may use it.
+"""
 
 from __future__ import annotations
 
+import json
 import queue
 import threading
 import time
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import attrs
 import torch.distributed as dist
 
 from shardlang.core.errors import RankError
-from shardlang.runtime import settings
-from shardlang.runtime.tickets import ranks_text
+from shardlang.runtime import environment
 
 T = TypeVar("T")
+FAN_IN = 8
+MAX_VALUE_BYTES = 1 << 20  # the store refuses a value above 8 MiB, so a long one takes several keys
 _ABSENT = "\x01"  # no value is this: JSON escapes control characters
 
 
 class Store:
-    """PyTorch's store waits for ever on a host that has frozen, so its calls are made on a thread that can be left."""
+    """PyTorch's store waits for ever on a host that has frozen, so a thread of its own makes the calls."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: dist.Store, timeout: Callable[[], float] = environment.timeout) -> None:
         self._store: Any = store
         self._calls: queue.SimpleQueue = queue.SimpleQueue()
         self._frozen = False
-        self.limit: Callable[[], float] = settings.timeout  # seconds
+        self.timeout = timeout  # gives seconds, and is asked at each call
         threading.Thread(target=self._serve, name="shardlang-store", daemon=True).start()
 
     def read(self, key: str) -> str:
@@ -48,12 +53,12 @@ class Store:
     def add(self, key: str, amount: int) -> int:
         return self._call(lambda: self._store.add(key, amount))
 
-    def delete(self, key: str) -> None:
-        self._call(lambda: self._store.delete_key(key))
+    def delete(self, *keys: str) -> None:
+        self._call(lambda: [self._store.delete_key(key) for key in keys])
 
     def _call(self, call: Callable[[], Any]) -> Any:
         reply: queue.SimpleQueue = queue.SimpleQueue()
-        limit = self.limit()
+        limit = self.timeout()
         try:
             self._calls.put((call, reply))
             value = reply.get(timeout=0 if self._frozen else limit)
@@ -73,12 +78,12 @@ class Store:
                 reply.put(error)
 
 
-def poll(ask: Callable[[], T], may_give_up: Callable[[float], None]) -> T:
-    """The first answer that is not empty. After each other one, `may_give_up(seconds waited)` can raise."""
+def poll(ask: Callable[[], T | None], on_wait: Callable[[float], None]) -> T:
+    """The first answer that is not empty. After each other one, `on_wait(seconds waited)` can raise."""
     began, pause = time.monotonic(), 1e-4
     while not (answer := ask()):
         waited = time.monotonic() - began
-        may_give_up(waited)
+        on_wait(waited)
         time.sleep(pause)
         pause = min(pause * 2, 0.002 + waited / 8, 0.25)
     return answer
@@ -87,49 +92,69 @@ def poll(ask: Callable[[], T], may_give_up: Callable[[float], None]) -> T:
 def give_up_after(limit: float, problem: Callable[[], str]) -> Callable[[float], None]:
     """For `poll`: raises the `problem` after `limit` seconds."""
 
-    def may_give_up(waited: float) -> None:
+    def on_wait(waited: float) -> None:
         if waited > limit:
             advice = "Look for a rank that failed, or raise SHARDLANG_TIMEOUT."
             raise RankError(f"{problem()} within {limit:g} s. {advice}")
 
-    return may_give_up
+    return on_wait
 
 
-def absent(store: Store, key: str, ranks: Iterable[int]) -> list[int]:
+def missing_ranks(store: Store, key: str, ranks: Iterable[int]) -> list[int]:
     """The `ranks` that have not appended their numbers to `key`."""
     present = set(map(int, store.read(key).split()))
     return [rank for rank in ranks if rank not in present]
 
 
-def for_this_attempt(shared: dist.Store, rank: int, size: int) -> dist.Store:
-    """A part of the store that is new to all ranks. Every rank must call this."""
-    return dist.PrefixStore(attempt_name(Store(dist.PrefixStore("shardlang/attempts", shared)), rank, size), shared)
+@attrs.frozen
+class StoreCollective:
+    """One reduce and one broadcast among `ranks`, under a `key` that is new. `on_wait` is that of `poll`.
 
-
-def attempt_name(store: Store, rank: int, size: int) -> str:
-    """A name that all ranks get, and that no earlier attempt of the job got.
-
-    `torchrun` keeps the store when it restarts a job, and its count of restarts differs between nodes. So
-    rank 0 proposes a name, the ranks count themselves under it, and rank 0 confirms it when all have. A name
-    that an earlier attempt confirmed has a full count already, and one that it did not never will be confirmed.
+    A rank exchanges values with at most `FAN_IN + 1` others, and whoever reads a key last deletes it.
     """
-    store.limit = settings.start_limit
-    places: dict[str, int] = {}  # this rank's place in the count, for each name that it has seen
-    if rank == 0:
-        store.write("latest", uuid.uuid4().hex)
 
-    def confirmed_name() -> str:
-        name = store.read("latest")
-        if name and name not in places:
-            store.append(f"{name}/ranks", f"{rank} ")
-            places[name] = store.add(f"{name}/count", 1)
-        if not name or places[name] > size:
-            return ""
-        if rank == 0 and store.add(f"{name}/count", 0) >= size:
-            store.write(f"{name}/confirmed", name)
-        return store.read(f"{name}/confirmed")
+    store: Store
+    key: str
+    ranks: Sequence[int]
+    rank: int
+    on_wait: Callable[[float], None]
 
-    def problem() -> str:
-        return f"{ranks_text(absent(store, store.read('latest') + '/ranks', range(size)) or [0])} did not join the job"
+    def reduce(self, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        """Merge the values up a tree. Only the first rank's result covers all ranks."""
+        node = self.ranks.index(self.rank)
+        for child in range(FAN_IN * node + 1, min(FAN_IN * (node + 1) + 1, len(self.ranks))):
+            theirs, keys = self._read(f"{self.key}/from {child}")
+            self.store.delete(*keys)
+            value = merge(value, theirs)
+        if node:
+            self._write(f"{self.key}/from {node}", json.dumps(value))
+        return value
 
-    return poll(confirmed_name, give_up_after(settings.start_limit(), problem))
+    def broadcast(self, value: Any) -> Any:
+        """The first rank's value, as JSON gives it back."""
+        if self.rank == self.ranks[0]:
+            text = json.dumps(value)
+            if len(self.ranks) > 1:
+                self._write(f"{self.key}/result", text)
+            return json.loads(text)
+        value, keys = self._read(f"{self.key}/result")
+        if self.store.add(f"{self.key}/readers", 1) == len(self.ranks) - 1:
+            self.store.delete(f"{self.key}/readers", *keys)
+        return value
+
+    def wait_for_readers(self) -> None:
+        """Wait until every rank has the value that was broadcast."""
+        poll(lambda: not self.store.read(f"{self.key}/result"), self.on_wait)
+
+    def _write(self, key: str, text: str) -> None:
+        """`key` is set last, to the number of further parts and the first part."""
+        first, *others = (text[at : at + MAX_VALUE_BYTES] for at in range(0, len(text), MAX_VALUE_BYTES))
+        for i, part in enumerate(others):
+            self.store.write(f"{key}/{i}", part)
+        self.store.write(key, f"{len(others)} {first}")
+
+    def _read(self, key: str) -> tuple[Any, list[str]]:
+        """The value, once it is there, and the keys that hold it."""
+        count, first = poll(lambda: self.store.read(key), self.on_wait).split(" ", 1)
+        others = [f"{key}/{i}" for i in range(int(count))]
+        return json.loads(first + "".join(map(self.store.read, others))), [*others, key]

@@ -1,6 +1,7 @@
 """What the interpreter asks of a transport, and the two that need no network.
 
-The simulated transport is the definition of each collective, over a list of tensors.
+The simulated transport is the definition of each collective, over a list of tensors. Sum, max and min are defined
+here once, so that every transport and every replica gives the same bits.
 """
 
 from __future__ import annotations
@@ -12,11 +13,18 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from shardlang.core.mesh import Mesh
-from shardlang.runtime.reductions import combine
 
 T = TypeVar("T")
 Shards: TypeAlias = list[torch.Tensor]  # one per mesh position that this process owns
-Wait: TypeAlias = Callable[[], Any]
+WaitFn: TypeAlias = Callable[[], T]  # waits for communication that has started, and gives its result
+
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_STORAGE_ONLY = {  # dtypes with no arithmetic of their own, and where to do it
+    torch.uint16: torch.int64,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    torch.complex32: torch.complex64,
+}
 
 
 class Message(NamedTuple):
@@ -25,7 +33,7 @@ class Message(NamedTuple):
     data: torch.Tensor  # contiguous
 
 
-class Swap(NamedTuple):
+class SendRecv(NamedTuple):
     """Messages between ranks, at most one for each ordered pair. Receiving fills `data`.
 
     With `within`, it is an all-to-all of any sizes in each group along some axes of a mesh: every rank of the
@@ -49,6 +57,34 @@ class Collective(NamedTuple):
     axes: tuple[int, ...]
     reduction: str
     data: Shards
+
+
+def identity(reduction: str, dtype: torch.dtype) -> float | int | bool:
+    """The value that leaves any other unchanged under `reduction`."""
+    if reduction == "sum":
+        return -0.0 if dtype.is_floating_point else 0
+    if dtype == torch.bool:
+        return reduction == "min"
+    if dtype.is_floating_point and dtype.itemsize > 1:
+        return float("inf" if reduction == "min" else "-inf")
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.max if reduction == "min" else limits.min
+
+
+def combine(parts: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
+    """The tensors reduced in order, into a new one. Short floats add up in float32, and are rounded once."""
+    if len(parts) == 1:
+        return parts[0].clone()
+    dtype = parts[0].dtype
+    short = dtype.is_floating_point and dtype.itemsize < (4 if len(parts) > 2 else 2)
+    wide = torch.float32 if short else _STORAGE_ONLY.get(dtype)
+    op = _COMBINE[reduction]
+    if wide is None:
+        return functools.reduce(lambda total, part: op(total, part, out=total), parts[2:], op(*parts[:2]))
+    if dtype == torch.uint64 and reduction != "sum":  # flipping the top bit makes signed order agree
+        top = torch.iinfo(torch.int64).min
+        return (combine([part.view(wide) ^ top for part in parts], reduction) ^ top).view(dtype)
+    return functools.reduce(op, (part.to(wide) for part in parts)).to(dtype)
 
 
 class Transport:
@@ -75,9 +111,9 @@ class Transport:
         return False
 
     def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> Any:
-        """Number a step that all ranks of `meshes` take. The result goes to `start`."""
+        """The id, for `start`, of a collective among the ranks of `meshes`. They compare it if `key` is new."""
 
-    def start(self, step: Any, request: Swap | Collective) -> Wait:
+    def start(self, collective_id: Any, request: SendRecv | Collective) -> WaitFn:
         """Start `request`. Calling the result waits, and gives a collective's outputs."""
         return lambda: []
 
@@ -103,7 +139,7 @@ class Transport:
         """Let `what` be compared once more, because the ranks found its values wrong."""
 
     def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
-        """The random key that all ranks use, given this one's. `steady` draws recur at every step."""
+        """The random key that all ranks use, given this one's. `steady` draws recur in every training step."""
         return key
 
 
@@ -119,8 +155,8 @@ class Simulated(Transport):
     def prefers_collectives(self, mesh: Mesh, device: torch.device) -> bool:
         return self.collectives
 
-    def start(self, step: Any, request: Swap | Collective) -> Wait:
-        if isinstance(request, Swap):
+    def start(self, collective_id: Any, request: SendRecv | Collective) -> WaitFn:
+        if isinstance(request, SendRecv):
             sent = {(sender, receiver): data for sender, receiver, data in request.sends}
             for sender, receiver, data in request.receives:
                 data.copy_(sent.pop((sender, receiver)).view(data.shape))
@@ -130,12 +166,12 @@ class Simulated(Transport):
         for position in range(request.mesh.size):
             if position not in results:
                 group = request.mesh.group(position, request.axes)
-                outputs = _define(request.kind, [request.data[p] for p in group], request.reduction)
+                outputs = _simulate(request.kind, [request.data[p] for p in group], request.reduction)
                 results.update(zip(group, outputs, strict=True))
         return lambda: [results[position] for position in range(request.mesh.size)]
 
 
-def _define(kind: str, inputs: Shards, reduction: str) -> Shards:
+def _simulate(kind: str, inputs: Shards, reduction: str) -> Shards:
     ranks = range(len(inputs))
     if kind == "all_reduce":
         total = combine(inputs, reduction)

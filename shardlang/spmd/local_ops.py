@@ -27,8 +27,7 @@ from shardlang.rules.placement import Site, place
 from shardlang.rules.signature import Rule, Signature
 from shardlang.rules.table import Definition
 from shardlang.runtime.devices import generators
-from shardlang.runtime.reductions import identity
-from shardlang.runtime.transport import NO_DATA
+from shardlang.runtime.transport import NO_DATA, identity
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Opaque
 from shardlang.tensor.dispatch import Primitive, guard_plain

@@ -22,8 +22,7 @@ from shardlang.rules.call import dense_stride, leaves
 from shardlang.rules.costs import Work, all_bytes
 from shardlang.rules.table import TABLE
 from shardlang.runtime.interpreter import InFlightMoves, Move
-from shardlang.runtime.reductions import identity
-from shardlang.runtime.transport import NO_DATA, Shards
+from shardlang.runtime.transport import NO_DATA, Shards, identity
 from shardlang.tensor import observers
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, in_order, meta_of
 

@@ -20,11 +20,11 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.rules.call import leaves_of
-from shardlang.runtime import settings
+from shardlang.runtime import environment
 from shardlang.runtime.buckets import as_bytes
+from shardlang.runtime.collective_log import digest, format_by_rank
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import transport_for
-from shardlang.runtime.tickets import camps, digest
 from shardlang.runtime.transport import Transport
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Task
@@ -64,7 +64,7 @@ def same_data(tensors: Mapping[str, tuple[torch.Tensor, Layout]], transport: Tra
     column = transport.share(mesh, "the checksums of one tensor", lambda: checksums()[index])
     raise ShardingError(
         f"the ranks passed different data for {list(tensors)[index]} at {user_line()}\n"
-        f"{camps(dict(zip(sorted(mesh.ranks), column, strict=True)))}\n"
+        f"{format_by_rank(dict(zip(sorted(mesh.ranks), column, strict=True)))}\n"
         "  Seed all ranks alike, or pass source=0 to send one rank's data, or use from_local."
     )
 
@@ -118,7 +118,7 @@ def _add_sizes(left: list[int] | None, right: list[int] | None) -> list[int] | N
 
 @functools.cache
 def _check_every_op_if_asked() -> None:
-    if settings.check_everything():
+    if environment.check_everything():
         observers.observe_forever(_EveryOp())
 
 
@@ -167,7 +167,7 @@ def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Distri
             if len(set(group.values())) > 1:
                 kind = "replicated" if isinstance(tensors[i], ShardedTensor) else "plain"
                 raise ShardingError(
-                    f"{kind} operand {i} of {op} at {user_line()} differs between ranks\n{camps(group)}\n"
+                    f"{kind} operand {i} of {op} at {user_line()} differs between ranks\n{format_by_rank(group)}\n"
                     "  Every rank must hold the same values for it. Use from_local for data that is each rank's own."
                 )
 

@@ -19,7 +19,7 @@ from shardlang.rules.placement import Site
 from shardlang.rules.schemas import is_view, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.table import TABLE
-from shardlang.runtime.reductions import identity
+from shardlang.runtime.transport import identity
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Argument, LocalCall, Opaque, Task, borrow, compute, move, run_local
 from shardlang.tensor.gathers import gather_activation, gather_weight

@@ -23,8 +23,8 @@ from shardlang.core.notation import Part
 from shardlang.core.spec import Spec, resolve
 from shardlang.plans.steps import Exchange, Plan
 from shardlang.runtime import job
+from shardlang.runtime.collective_log import format_by_rank
 from shardlang.runtime.devices import resolved
-from shardlang.runtime.tickets import camps
 from shardlang.runtime.transport import NO_DATA, Transport
 from shardlang.tensor import checks, observers
 from shardlang.tensor.actions import allocate, start
@@ -82,7 +82,7 @@ def _layout(
 
     def refusal(problem: str, advice: str) -> ShardingError:
         transport.forget(mesh, what)
-        given = camps({mesh.ranks[p]: f"{sizes} {dtype}" for p, (sizes, dtype) in known.items()})
+        given = format_by_rank({mesh.ranks[p]: f"{sizes} {dtype}" for p, (sizes, dtype) in known.items()})
         return ShardingError(f"from_local got shards {problem}\n{given}\n  {advice}")
 
     if len({(len(sizes), dtype) for sizes, dtype in known.values()}) > 1:

@@ -16,7 +16,7 @@ from shardlang import _torch
 from shardlang.rules.call import Call
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.table import TABLE, Determinism
-from shardlang.runtime.reductions import identity
+from shardlang.runtime.transport import identity
 from shardlang.tensor.actions import Argument, LocalCall, Task, compute
 from shardlang.tensor.local_shards import TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
