@@ -10,7 +10,8 @@ from collections import deque
 import pytest
 import torch.distributed as dist
 
-from shardlang.runtime import agreement, collective_log, distributed, environment, faults, store
+from shardlang.runtime import distributed, environment, faults, store
+from shardlang.runtime.agreement import CheckedTransport
 
 ROUND_SECONDS = 0.01  # what the clock gains each time that all ranks have slept
 
@@ -62,12 +63,10 @@ class Job:
     def _transport(self, rank):
         """The real transport, less the process group and the watchdog's thread."""
         transport = object.__new__(distributed.Distributed)
-        transport.rank, transport.size, transport.store, transport.gpu = rank, self.size, Client(self.server), None
-        log = collective_log.CollectiveLog(transport.store, rank)
+        transport.size, transport.gpu = self.size, None
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(faults, "Watchdog", lambda detector: types.SimpleNamespace())
-            transport.faults = faults.FaultDetector(log, lambda: None, self.killed.__contains__)
-        transport.agreement = agreement.Agreement(log, transport.faults)
+            CheckedTransport.__init__(transport, Client(self.server), rank, lambda: None, self.killed.__contains__)
         return transport
 
     def keys(self):

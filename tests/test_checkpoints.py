@@ -27,7 +27,7 @@ from torch import nn
 
 import shardlang as sl
 from shardlang import testing
-from shardlang.checkpoint import folder_writer, pieces, progress
+from shardlang.checkpoint import dcp_folder, state_dict, storage
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 MESH, OTHER = sl.Mesh((2, 2)), sl.Mesh(3)
@@ -49,8 +49,8 @@ def test_any_layout_loads_into_any_other(tmp_path, src, data):
     x, path = numbered(src.shape, src.dtype), tmp_path / data.draw(st.sampled_from(["folder", "file.safetensors"]))
     state = {"x": sl.zeros(dst.shape, dst.spec, dst.mesh, dtype=src.dtype)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folder_writer, "CHUNK_BYTES", 200)
-        patch.setattr(pieces, "MAX_BOXES", 4)
+        patch.setattr(dcp_folder, "CHUNK_BYTES", 200)
+        patch.setattr(state_dict, "MAX_BOXES", 4)
         sl.save({"x": sl.shard(x, src.spec, src.mesh)}, path)
         sl.load(state, path)
     exact(state["x"], x)
@@ -140,8 +140,8 @@ def test_replicas_and_tied_weights_are_written_once(tmp_path):
 
 
 def test_a_background_save_stores_the_values_at_the_call(tmp_path, monkeypatch):
-    state, changed, write = sample(), threading.Event(), folder_writer.write
-    monkeypatch.setattr(folder_writer, "write", lambda *args: changed.wait(60) and write(*args))
+    state, changed, write = sample(), threading.Event(), dcp_folder.write
+    monkeypatch.setattr(dcp_folder, "write", lambda *args: changed.wait(60) and write(*args))
     future = sl.save(state, tmp_path, background=True)
     state["qkv"].zero_(), state["nested"][0]["plain"].zero_(), changed.set()
     sl.load(state, tmp_path)
@@ -150,7 +150,7 @@ def test_a_background_save_stores_the_values_at_the_call(tmp_path, monkeypatch):
 
 
 def test_a_slow_save_and_load_show_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(storage, "QUIET_SECONDS", 0)
     sl.save(sample(), tmp_path)
     sl.load(sample(), tmp_path)
     assert {line.split()[0] for line in capsys.readouterr().err.splitlines()} == {"saving", "loading"}

@@ -16,10 +16,10 @@ from simulated_job import Job
 
 import shardlang as sl
 from shardlang import testing
-from shardlang.checkpoint import folder_format, folder_index, folder_writer
-from shardlang.checkpoint.folder_reader import Folder
-from shardlang.checkpoint.pieces import Box, Stored
-from shardlang.checkpoint.team import Team
+from shardlang.checkpoint import dcp_folder, dcp_metadata
+from shardlang.checkpoint.coordinator import Coordinator
+from shardlang.checkpoint.dcp_folder import FolderReader
+from shardlang.checkpoint.storage import Box, TensorInfo
 from shardlang.plans.planner import plan
 from shardlang.runtime.collective_log import LATE_ENTRIES_KEPT
 from shardlang.runtime.interpreter import InFlightMoves, Move
@@ -208,13 +208,15 @@ def test_a_rank_that_stalls_is_named_at_the_timeout():
     all_raise(errors, sl.RankError, "rank 700 did not reach step 1")
 
 
-def test_a_rank_that_alone_seeds_its_generator_again_ends_the_job():
+def test_a_rank_that_alone_seeds_its_generator_again_ends_the_job(monkeypatch):
     job, mesh = Job(8), mesh_of(8)
-    job.run(lambda t: t.agreement.draw(mesh, 1, seed=0))
+    monkeypatch.setattr(torch, "initial_seed", lambda: 0)
+    job.run(lambda t: t.draw(mesh, 1, steady=True))
     for t in job.transports[1:]:
-        assert t.agreement.draw(mesh, 2, seed=0) == 2
-        look(t, t.agreement._sequence((mesh,)).recent[-1])
-    errors = job.run(lambda t: t.agreement.draw(mesh, 99, seed=5), [0])
+        assert t.draw(mesh, 2, steady=True) == 2
+        look(t, t._sequence((mesh,)).recent[-1])
+    monkeypatch.setattr(torch, "initial_seed", lambda: 5)
+    errors = job.run(lambda t: t.draw(mesh, 99, steady=True), [0])
     all_raise(errors, sl.RankError, r"out of step at step 2 \(a random draw\).*\n +rank 0: compared it")
 
 
@@ -245,18 +247,19 @@ def test_a_value_above_the_stores_limit_goes_in_pieces():
     assert job.keys() == 3
 
 
-def team_of(transport):
-    return Team(transport.rank, range(transport.size), "0123456789ab", transport.store)
+def coordinator_of(transport):
+    return Coordinator(transport.rank, range(transport.size), "0123456789ab", transport.store)
 
 
 def save_rows(job, folder, tensors):
     """Each rank saves its rows of each tensor."""
-    entries = {key: Stored(tuple(x.shape), x.dtype) for key, x in tensors.items()}
+    entries = {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in tensors.items()}
+    manifest = dcp_metadata.Manifest(entries, {key: (key,) for key in tensors}, {})
 
     def work(t):
         rows = {key: len(x) // t.size for key, x in tensors.items()}
         parts = {key: [Box((t.rank * n, 0), tensors[key][t.rank * n :][:n])] for key, n in rows.items()}
-        folder_writer.write(folder, team_of(t), parts, entries, {key: (key,) for key in tensors}, {})
+        dcp_folder.write(folder, coordinator_of(t), manifest, parts)
 
     return job.run(work)
 
@@ -271,7 +274,7 @@ def parsed(monkeypatch):
     """The lengths of the metadata that has been parsed."""
     lengths, loads = [], json.loads
     monkeypatch.setattr(json, "loads", lambda text: lengths.append(len(text)) or loads(text))
-    monkeypatch.setattr(folder_format, "Unpickler", None)
+    monkeypatch.setattr(dcp_metadata, "RestrictedUnpickler", None)
     return lengths
 
 
@@ -300,7 +303,7 @@ def test_the_lowest_failing_ranks_error_reaches_all_however_long_it_is():
             raise sl.ShardingError("the disk is full" + "!" * STORE_LIMIT)
 
     job = Job(MANY)
-    errors = job.run(lambda t: team_of(t).together(lambda: own(t.rank), pytest.fail))
+    errors = job.run(lambda t: coordinator_of(t).run(lambda: own(t.rank), pytest.fail))
     all_raise(errors, sl.ShardingError, "^rank 700: the disk is full")
     assert job.keys() == 0
 
@@ -308,7 +311,7 @@ def test_the_lowest_failing_ranks_error_reaches_all_however_long_it_is():
 def test_the_first_rank_learns_that_one_rank_sees_another_checkpoint():
     for odd, expected in [(None, True), (100, False)]:
         told = []
-        Job(FEW).run(lambda t, odd=odd, told=told: team_of(t).together(lambda: "AB"[t.rank == odd], told.append))
+        Job(FEW).run(lambda t, odd=odd, told=told: coordinator_of(t).run(lambda: "AB"[t.rank == odd], told.append))
         assert told == [expected]
 
 
@@ -324,7 +327,7 @@ def test_a_rank_parses_only_the_metadata_around_its_own_chunks(tmp_path, parsed)
     sl.save({"x": sl.shard(x, "S0S1", mesh_of(MANY))}, tmp_path)
     for row, column in [(0, 0), (130, 6), (254, 14)]:
         parsed.clear()
-        folder, shard = Folder(tmp_path, check_all=False), torch.empty(2, 2)
+        folder, shard = FolderReader(tmp_path, check_all=False), torch.empty(2, 2)
         folder.verify("x", (row, column), (2, 2))
         folder.read("x", Box((row, column), shard))
         exact(shard, x[row : row + 2, column : column + 2])
@@ -339,7 +342,7 @@ def test_a_rank_that_reads_only_a_part_of_the_index_notices_damage_to_that_part(
     assert intact.count(b"[[5],[1],") == 1
     (tmp_path / ".metadata").write_bytes(intact.replace(b"[[5],[1],", b"[[6],[1],"))
     with pytest.raises(sl.ShardingError, match="checksum does not match"):
-        Folder(tmp_path, check_all=False).verify("x", (6,), (1,))
+        FolderReader(tmp_path, check_all=False).verify("x", (6,), (1,))
 
 
 def test_the_index_leaves_format_1_as_a_reader_without_it_expects(tmp_path):
@@ -352,7 +355,7 @@ def test_the_index_leaves_format_1_as_a_reader_without_it_expects(tmp_path):
     places = pickle.loads(body).storage_data.values()
     assert len({trailer["checksums"][place.relative_path][str(place.offset)] for place in places}) == 21
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folder_index, "MAGIC", b"an index of a later release")
+        patch.setattr(dcp_metadata, "INDEX_MAGIC", b"an index of a later release")
         sl.load(found := {"x": torch.zeros(20, 3), "step": 0}, tmp_path)
     exact(found, state)
 

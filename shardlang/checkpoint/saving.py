@@ -1,21 +1,24 @@
-"""`save`."""
+"""`save`: find what each rank writes, and write it now or on a background thread."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import os
+import threading
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardlang.checkpoint import folder_format, folder_writer, states, tensor_files
-from shardlang.checkpoint.pieces import Box, Stored, boxes, in_boxes, memory_of
-from shardlang.checkpoint.team import Team, team_for
+from shardlang.checkpoint import dcp_folder, safetensors_files
+from shardlang.checkpoint.coordinator import Coordinator, coordinator_for
+from shardlang.checkpoint.dcp_metadata import Manifest
+from shardlang.checkpoint.state_dict import alias_key, boxed_layout, flatten, local_boxes, state_dict_of
+from shardlang.checkpoint.storage import Box, TensorInfo
 from shardlang.core.cuts import Factor, whole
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
@@ -23,75 +26,93 @@ from shardlang.runtime.distributed import Distributed
 from shardlang.tensor.sharded import ShardedTensor
 
 SHARED_BYTES = 1 << 20  # the ranks take turns to write plain tensors above this size
-_background = concurrent.futures.ThreadPoolExecutor(1, "shardlang-save")
-_unfinished: list[concurrent.futures.Future] = []
 
 
-def save(state: Any, path: str | os.PathLike[str], *, background: bool = False) -> concurrent.futures.Future | None:
+class _BackgroundSaves:
+    """The thread on which this process's background saves run, one after another."""
+
+    def __init__(self) -> None:
+        self._executor = futures.ThreadPoolExecutor(1, "shardlang-save")
+        self._lock = threading.Lock()
+        self._latest: futures.Future | None = None
+
+    def submit(self, write: Callable[[], None]) -> futures.Future:
+        with self._lock:
+            future = self._latest = self._executor.submit(write)
+        future.add_done_callback(_warn_of_failure)
+        return future
+
+    def wait(self) -> None:
+        with self._lock:
+            if self._latest is not None:
+                futures.wait([self._latest])
+                self._latest = None
+
+
+BACKGROUND_SAVES = _BackgroundSaves()
+
+
+def save(state: Any, path: str | os.PathLike[str], *, background: bool = False) -> futures.Future | None:
     """Write a nested dict of tensors, values, modules, optimizers and generators. Every rank calls it.
 
     `path` is a folder, or a `.safetensors` file. What was there stays whole until the save is complete.
     With `background`, the values are copied to the CPU, and a future of the rest is returned.
     """
     path = Path(path).expanduser().absolute()
-    finish_saves()
+    BACKGROUND_SAVES.wait()
     with torch.no_grad():
-        values, paths = states.flatten(state, lambda value, _: states.contents(value))
-        entries = {
-            key: Stored(tuple(v.shape), v.dtype) if isinstance(v, torch.Tensor) else None for key, v in values.items()
-        }
-        if empty := [key for key, value in values.items() if getattr(value, "is_meta", False)]:
-            raise ShardingError(f'"{empty[0]}" is on the meta device, so it has no values to save: initialise it first')
-        layouts = [(key, entries[key], str(getattr(value, "spec", ""))) for key, value in values.items()]
-        team = team_for(
-            values.values(),
-            f"save {len(values)} entries, digest {zlib.crc32(repr(layouts).encode()):x}, to {path.name}",
-        )
-        if path.suffix.lower() == ".safetensors":
-            tensor_files.header(entries)
-            rows = ((key, _own(key, value, team, _in_rows, background)) for key, value in values.items())
-            write = functools.partial(tensor_files.write, path, team, list(rows) if background else rows, entries)
-        else:
-            firsts: dict[Any, str] = {}
-            ties = {key: firsts.setdefault(memory_of(v), key) for key, v in values.items() if entries[key]}
-            ties = {alias: key for alias, key in ties.items() if alias != key}
-            parts: dict[str, Any] = {key: folder_format.encode(key, v) for key, v in values.items() if not entries[key]}
-            parts = parts if team.leads else {}
-            parts |= {key: _own(key, values[key], team, in_boxes, background) for key in firsts.values()}
-            write = functools.partial(folder_writer.write, path, team, parts, entries, paths, ties)
-        job = write if team.rank in team.ranks else lambda: None
-        if not background:
-            return job()
-    future = _background.submit(job)
-    _unfinished.append(future)
-    future.add_done_callback(_report)
-    return future
+        write = _prepare(state, path, copy=background)
+        return BACKGROUND_SAVES.submit(write) if background else write()
 
 
-def finish_saves() -> None:
-    """Wait for a background save, if one is running."""
-    concurrent.futures.wait(_unfinished)
-    _unfinished.clear()
+def _prepare(state: Any, path: Path, copy: bool) -> Callable[[], None]:
+    """A function that writes this rank's share. With `copy`, it no longer depends on the state."""
+    values, paths = flatten(state, lambda value, _: state_dict_of(value))
+    tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+    entries = dict.fromkeys(values) | {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in tensors.items()}
+    if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise ShardingError(f'"{empty[0]}" is on the meta device, so it has no values to save: initialise it first')
+    layouts = [(key, entries[key], str(getattr(value, "spec", ""))) for key, value in values.items()]
+    what = f"save {len(values)} entries, digest {zlib.crc32(repr(layouts).encode()):x}, to {path.name}"
+    coordinator = coordinator_for(values.values(), what)
+    if path.suffix.lower() == ".safetensors":
+        safetensors_files.header(entries)  # refuses what the format cannot hold, before any data moves
+        rows = ((key, _own_boxes(key, tensor, coordinator, _row_layout, copy)) for key, tensor in tensors.items())
+        write = functools.partial(safetensors_files.write, path, coordinator, list(rows) if copy else rows, entries)
+    else:
+        encoded = {key: dcp_folder.encode(key, value) for key, value in values.items() if key not in tensors}
+        parts: dict[str, Any] = (
+            encoded if coordinator.is_first else {}
+        )  # every rank encodes them, so that all refuse alike
+        first_keys: dict[Any, str] = {}
+        ties = {}
+        for key, tensor in tensors.items():
+            first_key = first_keys.setdefault(alias_key(tensor), key)
+            if first_key != key:
+                ties[key] = first_key
+        parts |= {key: _own_boxes(key, tensors[key], coordinator, boxed_layout, copy) for key in first_keys.values()}
+        write = functools.partial(dcp_folder.write, path, coordinator, Manifest(entries, paths, ties), parts)
+    return write if coordinator.rank in coordinator.ranks else lambda: None
 
 
-def _own(key: str, tensor: torch.Tensor, team: Team, arrange: Any, copy: bool) -> list[Box]:
-    """The boxes that this rank writes."""
-    everywhere = not (isinstance(tensor, ShardedTensor) and isinstance(tensor._local.meta.transport, Distributed))
-    turn = zlib.crc32(key.encode()) * (tensor.numel() * tensor.itemsize > SHARED_BYTES)
-    if everywhere and team.rank != team.ranks[turn % len(team.ranks)]:
+def _own_boxes(key: str, tensor: torch.Tensor, coordinator: Coordinator, arrange: Callable, copy: bool) -> list[Box]:
+    """The boxes that this rank writes, once the tensor is in the layout that `arrange` makes of its own."""
+    on_every_rank = not (isinstance(tensor, ShardedTensor) and isinstance(tensor._local.meta.transport, Distributed))
+    turn = zlib.crc32(key.encode()) if tensor.numel() * tensor.itemsize > SHARED_BYTES else 0
+    if on_every_rank and coordinator.rank != coordinator.ranks[turn % len(coordinator.ranks)]:
         return []
     if isinstance(tensor, ShardedTensor) and (layout := arrange(tensor.sharding)) != tensor.sharding:
         tensor = tensor.reshard(layout.spec)
-    found: Iterator[Box] = boxes(tensor, once=key)
-    return [Box(offsets, data.to("cpu", copy=True)) for offsets, data in found] if copy else list(found)
+    boxes = local_boxes(tensor, dedup_key=key)
+    return [Box(offsets, data.to("cpu", copy=True)) for offsets, data in boxes] if copy else list(boxes)
 
 
-def _in_rows(layout: Layout) -> Layout:
+def _row_layout(layout: Layout) -> Layout:
     """A layout in which each shard is one stretch of the whole tensor's bytes."""
     cuts = [(Factor(size, layout.split_axes),) if dim == 0 else whole(size) for dim, size in enumerate(layout.shape)]
     return layout.reduced().with_cuts(cuts)
 
 
-def _report(future: concurrent.futures.Future) -> None:
+def _warn_of_failure(future: futures.Future) -> None:
     if future.exception():
         warnings.warn(f"a background save failed: {future.exception()}", stacklevel=1)

@@ -16,7 +16,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.notation import REDUCTIONS
 from shardlang.runtime.distributed import Distributed
-from shardlang.runtime.job import device, transport_for
+from shardlang.runtime.job import current, device, transport_for
 from shardlang.tensor import checks
 from shardlang.tensor.local_shards import LocalShards, dense_meta, in_order
 from shardlang.tensor.placing import shard
@@ -28,11 +28,10 @@ def to_device_mesh(mesh: Mesh) -> DeviceMesh:
     """Every rank of the job must call it, as it makes process groups the first time."""
     if not isinstance(transport_for(mesh), Distributed):
         raise ShardingError(f"{mesh} is simulated, and DTensor needs real ranks: run under torchrun or launch")
-    known = _device_meshes(dist.group.WORLD)
+    known = current().owned(_DeviceMeshes)
     if mesh not in known:
-        known[mesh] = DeviceMesh(
-            device(mesh).type, torch.tensor(mesh.ranks).view(mesh.shape), mesh_dim_names=mesh.names
-        )
+        ranks = torch.tensor(mesh.ranks).view(mesh.shape)
+        known[mesh] = DeviceMesh(device(mesh).type, ranks, mesh_dim_names=mesh.names)
     return known[mesh]
 
 
@@ -41,9 +40,10 @@ def from_device_mesh(device_mesh: DeviceMesh) -> Mesh:
         raise TypeError(f"from_device_mesh takes a DeviceMesh, not {type(device_mesh).__name__}")
     ranks = device_mesh.mesh.flatten().tolist()
     make = functools.partial(Mesh, device_mesh.shape, device_mesh.mesh_dim_names)
-    make = make if ranks == list(range(dist.get_world_size())) else functools.partial(make, ranks=ranks)
+    if ranks != list(range(dist.get_world_size())):
+        make = functools.partial(make, ranks=ranks)
     mesh = make() if device(make()).type == device_mesh.device_type else make(device=device_mesh.device_type)
-    _device_meshes(dist.group.WORLD)[mesh] = device_mesh
+    current().owned(_DeviceMeshes)[mesh] = device_mesh
     return mesh
 
 
@@ -70,9 +70,8 @@ def from_dtensor(d: DTensor) -> ShardedTensor:
     return _FromDTensor.apply(d)
 
 
-@functools.lru_cache(maxsize=1)
-def _device_meshes(world: Any) -> dict[Mesh, DeviceMesh]:
-    return {}
+class _DeviceMeshes(dict[Mesh, DeviceMesh]):
+    """The `DeviceMesh` of each mesh that has been converted. The job's transport owns it."""
 
 
 def _layout_of(d: DTensor) -> Layout | None:

@@ -23,9 +23,10 @@ def meta_model(name: str, dtype: torch.dtype | None) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or ["?"])[0], None)
         with torch.device("meta"):
-            model = (
-                kind(config) if kind else transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-            )
+            if kind:
+                model = kind(config)
+            else:
+                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:  # the hub, the file and the configuration each have errors of their own
         cause = str(error).strip().partition("\n")[0][:300]
         raise ShardingError(
@@ -40,9 +41,7 @@ def meta_batch(model: Any, rows: int, length: int | None) -> dict[str, Any]:
     with torch.device("meta"):
         if model.main_input_name == "pixel_values":
             side = getattr(config, "image_size", 224)
-            batch: dict[str, Any] = {
-                "pixel_values": torch.empty(rows, config.num_channels, side, side, dtype=model.dtype)
-            }
+            batch = {"pixel_values": torch.empty(rows, config.num_channels, side, side, dtype=model.dtype)}
         elif model.main_input_name == "input_ids":
             longest = getattr(config, "max_position_embeddings", None) or 2048
             batch = {"input_ids": torch.empty(rows, length or min(longest, 2048), dtype=torch.long)}

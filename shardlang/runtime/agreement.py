@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
+
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import environment
@@ -29,16 +31,21 @@ from shardlang.runtime.collective_log import (
     format_by_rank,
 )
 from shardlang.runtime.faults import SLOW_SECONDS, FaultDetector
-from shardlang.runtime.store import StoreCollective, poll
+from shardlang.runtime.store import Store, StoreCollective, poll
+from shardlang.runtime.transport import Transport
 
 _DRAW = "a random draw"
 
 
-class Agreement:
-    """One rank's side of the checks. `Transport` documents the public methods."""
+class CheckedTransport(Transport):
+    """The part of a real rank's transport that needs only the store. The callbacks are those of `FaultDetector`."""
 
-    def __init__(self, log: CollectiveLog, faults: FaultDetector) -> None:
-        self._log, self._faults = log, faults
+    def __init__(
+        self, store: Store, rank: int, disconnect: Callable[[], None], is_disconnected: Callable[[int], bool]
+    ) -> None:
+        self.store, self.rank = store, rank
+        self._log = CollectiveLog(store, rank)
+        self.faults = FaultDetector(self._log, disconnect, is_disconnected)
         self._check_everything = environment.check_everything()
 
     def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> CollectiveId | None:
@@ -72,25 +79,26 @@ class Agreement:
             return value
         collective_id = sequence.next_id(what, lambda: what, checked=True)
         self._compare(collective_id, what)
-        with self._faults.waiting(collective_id):
+        with self.faults.waiting(collective_id):
             merged = self._through_store(collective_id).reduce(value, merge)
         return self._broadcast(collective_id, merged)
 
     def share(self, mesh: Mesh, what: str, value: Callable[[], Any]) -> list[Any]:
-        if self._log.rank not in mesh.positions:
+        if self.rank not in mesh.positions:
             return []
-        pairs = self.reduce(mesh, what, [[self._log.rank, value()]], operator.add)
+        pairs = self.reduce(mesh, what, [[self.rank, value()]], operator.add)
         return [shared for _, shared in sorted(pairs, key=operator.itemgetter(0))]
 
     def forget(self, mesh: Mesh, what: str) -> None:
         if sequence := self._log.sequence_for((mesh,)):
             sequence.known.pop(what, None)
 
-    def draw(self, mesh: Mesh, key: int, seed: int | None) -> int:
-        """The lowest rank's key. Generators that were found to agree are trusted for as long as `seed` stays."""
+    def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
+        """The lowest rank's key. Generators that were found to agree are trusted for as long as the seed stays."""
         sequence = self._sequence((mesh,))
         if sequence is None:
             return key
+        seed = torch.initial_seed() if steady else None
         trusted = seed is not None and seed == sequence.common_seed and not self._check_everything
         collective_id = sequence.next_id("draw", lambda: _DRAW, checked=not trusted, value=key)
         if trusted:
@@ -106,7 +114,7 @@ class Agreement:
         """The sequence in which a new collective goes; None if this rank takes no part in it."""
         sequence = self._log.sequence_for(meshes)
         if sequence is not None:
-            self._faults.raise_if_failed()
+            self.faults.raise_if_failed()
         return sequence
 
     def _compare(self, collective_id: CollectiveId, key: Hashable) -> bool:
@@ -120,14 +128,14 @@ class Agreement:
         def on_wait(waited: float) -> None:
             if waited > SLOW_SECONDS:
                 self._log.request(collective_id)
-            self._faults.check_wait(collective_id, waited)
+            self.faults.check_wait(collective_id, waited)
 
-        with self._faults.waiting(collective_id):
+        with self.faults.waiting(collective_id):
             self._log.publish(collective_id)
             tally = poll(full_tally, on_wait)
             self._log.delete_before(collective_id)
             if (tally.other_collectives or tally.other_values) and self._log.any_late(collective_id):
-                raise self._faults.fail(self._difference(collective_id))  # a rank has gone on, and cannot go back
+                raise self.faults.fail(self._difference(collective_id))  # a rank has gone on, and cannot go back
             if tally.other_collectives:
                 sequence.known.pop(key, None)
                 sequence.rng_digest, sequence.common_seed = 0, None
@@ -144,10 +152,9 @@ class Agreement:
         return f"the ranks fell out of step at {collective_id}\n{format_by_rank(states)}\n  {advice}"
 
     def _through_store(self, collective_id: CollectiveId) -> StoreCollective:
-        on_wait = functools.partial(self._faults.check_wait, collective_id)
-        ranks = collective_id.sequence.ranks
-        return StoreCollective(self._log.store, collective_id.store_key, ranks, self._log.rank, on_wait)
+        on_wait = functools.partial(self.faults.check_wait, collective_id)
+        return StoreCollective(self.store, collective_id.store_key, collective_id.sequence.ranks, self.rank, on_wait)
 
     def _broadcast(self, collective_id: CollectiveId, value: Any) -> Any:
-        with self._faults.waiting(collective_id):
+        with self.faults.waiting(collective_id):
             return self._through_store(collective_id).broadcast(value)

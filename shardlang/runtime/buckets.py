@@ -38,9 +38,8 @@ def start_together(
             buckets[_start_messages, request.within][i] = request
         else:
             dtype = request.data[0].dtype if request.data else None
-            buckets[_start_collectives, (request.kind, request.mesh, request.axes, request.reduction, dtype)][i] = (
-                request
-            )
+            key = request.kind, request.mesh, request.axes, request.reduction, dtype
+            buckets[_start_collectives, key][i] = request
     waits = [(bucket, start(transport, collective_id, list(bucket.values()))) for (start, _), bucket in buckets.items()]
     return lambda: {i: answer for bucket, wait in waits for i, answer in zip(bucket, wait(), strict=True)}
 

@@ -20,13 +20,12 @@ import torch.distributed as dist
 
 from shardlang.core.mesh import Mesh
 from shardlang.runtime import devices, environment
-from shardlang.runtime.agreement import Agreement
+from shardlang.runtime.agreement import CheckedTransport
 from shardlang.runtime.buckets import as_bytes
-from shardlang.runtime.collective_log import CollectiveId, CollectiveLog
-from shardlang.runtime.faults import FaultDetector
+from shardlang.runtime.collective_log import CollectiveId
 from shardlang.runtime.nccl import NativeCollectives, ProcessGroups, adds_exactly
 from shardlang.runtime.store import Store
-from shardlang.runtime.transport import Collective, Message, SendRecv, Transport, WaitFn, combine
+from shardlang.runtime.transport import Collective, Message, SendRecv, WaitFn, combine
 
 _UNUSED_TAG = (1 << 31) - 1
 
@@ -36,7 +35,7 @@ def backends() -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
-class Distributed(Transport):
+class Distributed(CheckedTransport):
     """The ranks of the default process group. `native` lists the devices that use its own collectives.
 
     `gpu` is where shards go if their mesh names no device.
@@ -44,15 +43,12 @@ class Distributed(Transport):
 
     def __init__(self, store: dist.Store, gpu: torch.device | None) -> None:
         self.world: Any = dist.group.WORLD
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.store, self.gpu, self.backends = Store(store), gpu, backends()
+        self.size, self.gpu, self.backends = dist.get_world_size(), gpu, backends()
         self.native = {gpu.type} if gpu else set()
-        log = CollectiveLog(self.store, self.rank)
-        self.faults = FaultDetector(log, self._disconnect, self._is_disconnected)
-        self.agreement = Agreement(log, self.faults)
         self.groups = ProcessGroups(store)
         self._connected = False  # whether the GPU's backend has had its first call
         self._probes: deque[Any] = deque(maxlen=64)  # keeps the latest receives of `_probe` alive
+        super().__init__(Store(store), dist.get_rank(), self._disconnect, self._is_disconnected)
 
     def positions(self, mesh: Mesh) -> Sequence[int]:
         position = mesh.positions.get(self.rank)
@@ -65,31 +61,13 @@ class Distributed(Transport):
         return self._network_device(device).type in self.native
 
     def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> CollectiveId | None:
-        collective_id = self.agreement.begin(meshes, key, describe)
+        collective_id = super().begin(meshes, key, describe)
         if self.gpu and not self._connected and collective_id and all(mesh.size == self.size for mesh in meshes):
             # NCCL's first batch of messages needs every rank, also those that have no message.
             first = torch.zeros(1, device=self.gpu)
             self._run(collective_id, self.gpu, lambda: [dist.all_reduce(first, async_op=True)])()
             self._connected = True
         return collective_id
-
-    def all_equal(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> bool:
-        return self.agreement.all_equal(mesh, what, value, once)
-
-    def broadcast(self, mesh: Mesh, what: str, value: Any) -> Any:
-        return self.agreement.broadcast(mesh, what, value)
-
-    def reduce(self, mesh: Mesh, what: str, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
-        return self.agreement.reduce(mesh, what, value, merge)
-
-    def share(self, mesh: Mesh, what: str, value: Callable[[], Any]) -> list[Any]:
-        return self.agreement.share(mesh, what, value)
-
-    def forget(self, mesh: Mesh, what: str) -> None:
-        self.agreement.forget(mesh, what)
-
-    def draw(self, mesh: Mesh, key: int, steady: bool) -> int:
-        return self.agreement.draw(mesh, key, torch.initial_seed() if steady else None)
 
     def start(self, collective_id: CollectiveId | None, request: SendRecv | Collective) -> WaitFn:
         if collective_id is None:  # this rank is in none of the meshes
@@ -115,9 +93,8 @@ class Distributed(Transport):
     ) -> NativeCollectives:
         with self.faults.waiting(collective_id):
             group = self.groups.along(mesh, axes, self.backends[device.type])
-        return NativeCollectives(
-            group, mesh.count(axes), reduction, functools.partial(self._run, collective_id, device)
-        )
+        run = functools.partial(self._run, collective_id, device)
+        return NativeCollectives(group, mesh.count(axes), reduction, run)
 
     def _all_to_all(self, collective_id: CollectiveId, request: SendRecv) -> WaitFn:
         """The messages, as one of the backend's collectives."""

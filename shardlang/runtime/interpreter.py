@@ -16,9 +16,7 @@ from shardlang.plans.steps import AllGather, AllReduce, AllToAll, Exchange, Pad,
 from shardlang.runtime.buckets import start_together
 from shardlang.runtime.transport import Collective, Message, SendRecv, Shards, Transport, identity
 
-_RequestGenerator: TypeAlias = Generator[
-    SendRecv | Collective, Any, Shards
-]  # yields requests, and is sent their answers
+_RequestGenerator: TypeAlias = Generator[SendRecv | Collective, Any, Shards]
 
 
 class Move(NamedTuple):

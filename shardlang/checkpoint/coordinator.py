@@ -1,4 +1,4 @@
-"""The ranks that save or load together. They talk through the store, so a background thread can too."""
+"""Coordinates the ranks of a save or load. They talk through the store, so a background thread can too."""
 
 from __future__ import annotations
 
@@ -21,53 +21,53 @@ from shardlang.tensor.sharded import ShardedTensor
 MAX_ERROR_LENGTH = 4000
 
 
-def team_for(values: Iterable[Any], what: str) -> Team:
-    """The ranks of the state's real meshes; with only plain tensors, all ranks; with only simulated ones, this."""
+def coordinator_for(values: Iterable[Any], what: str) -> Coordinator:
+    """For the ranks of the state's real meshes. Without any: this rank if it has simulated meshes, otherwise all."""
     metas = {value._local.meta for value in values if isinstance(value, ShardedTensor)}
     meshes = {meta.layout.mesh for meta in metas if isinstance(meta.transport, Distributed)}
-    own, name = job.rank(), uuid.uuid4().hex[:12]
+    own, run_id = job.rank(), uuid.uuid4().hex[:12]
     ranks = sorted({rank for mesh in meshes for rank in mesh.ranks})
     if not ranks:
         ranks = list(range(dist.get_world_size())) if not metas and job.join() else [own]
     if len(ranks) == 1 or own not in ranks:
-        return Team(own, ranks, name, None)
+        return Coordinator(own, ranks, run_id, None)
     mesh = Mesh(len(ranks), ranks=ranks)
-    return Team(own, ranks, job.transport_for(mesh).broadcast(mesh, what, name), job.current().store)
+    return Coordinator(own, ranks, job.transport_for(mesh).broadcast(mesh, what, run_id), job.current().store)
 
 
 @attrs.frozen
-class Team:
-    """The ranks of one save or load, which has a `name` of its own. A rank that works alone has no `store`."""
+class Coordinator:
+    """The ranks of one save or load, which has a unique `run_id`. A rank that works alone has no `store`."""
 
     rank: int
     ranks: Sequence[int]
-    name: str
+    run_id: str
     store: Store | None
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == self.ranks[0]
 
-    def together(self, own: Callable[[], str | None], joint: Callable[[bool], None]) -> None:
-        """Run `own` on each rank. The first then runs `joint(all their results were equal)`. If any fails, all raise.
+    def run(self, on_each: Callable[[], str | None], on_first: Callable[[bool], None]) -> None:
+        """Call `on_each()` on each rank, then `on_first(all results were equal)` on the first. If any fails, all raise.
 
         The error is a `RankError` if this rank could not learn how the others fared.
         """
         if self.store is None:
-            own()
-            joint(True)
+            on_each()
+            on_first(True)
             return
-        outcome = self._attempt(own)
-        self.store.append(f"{self.name}/done", f"{self.rank} ")
-        collective = StoreCollective(self.store, self.name, self.ranks, self.rank, self._may_give_up)
+        outcome = self._attempt(on_each)
+        self.store.append(f"{self.run_id}/done", f"{self.rank} ")
+        collective = StoreCollective(self.store, self.run_id, self.ranks, self.rank, self._check_wait)
         outcome = collective.reduce(outcome, _merge)
-        if self.leads and not outcome["errors"]:
+        if self.is_first and not outcome["errors"]:
             equal = len(outcome["results"]) == 1
-            outcome = self._attempt(lambda: joint(equal))
+            outcome = self._attempt(lambda: on_first(equal))
         errors = collective.broadcast(outcome["errors"])
-        if self.leads:
+        if self.is_first:
             collective.wait_for_readers()  # the first rank may host the store, so it leaves last
-            self.store.delete(f"{self.name}/done")
+            self.store.delete(f"{self.run_id}/done")
         if errors:
             rank, message = errors[0]
             raise ShardingError(f"rank {rank}: {message}")
@@ -79,14 +79,14 @@ class Team:
             message = str(error) if isinstance(error, ShardingError) else repr(error)
             return {"results": [], "errors": [[self.rank, message[:MAX_ERROR_LENGTH]]]}
 
-    def _may_give_up(self, waited: float) -> None:
+    def _check_wait(self, waited: float) -> None:
         store = self.store
         assert store is not None
         if waited > SLOW_SECONDS and (fault := store.read(FAULT_KEY)):
             raise RankError(fault)
 
         def problem() -> str:
-            missing = missing_ranks(store, f"{self.name}/done", self.ranks)
+            missing = missing_ranks(store, f"{self.run_id}/done", self.ranks)
             return f"{format_ranks(missing) if missing else 'the ranks'} did not finish a save or load"
 
         give_up_after(environment.timeout(), problem)(waited)

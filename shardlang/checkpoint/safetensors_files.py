@@ -1,4 +1,8 @@
-"""safetensors: one file, or a Hugging Face folder. The format has no checksums."""
+"""safetensors: one file, or a Hugging Face folder. The format has no checksums.
+
+The `safetensors` library writes only whole tensors, and PyTorch's Hugging Face writer makes a file for each rank and
+joins them afterwards, so the ranks here write their rows into one file. PyTorch's reader takes only whole folders.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,8 @@ from typing import Any
 import safetensors
 import torch
 
-from shardlang.checkpoint.durable import publish, writing
-from shardlang.checkpoint.pieces import Box, Stored
-from shardlang.checkpoint.progress import Progress
-from shardlang.checkpoint.team import Team
+from shardlang.checkpoint.coordinator import Coordinator
+from shardlang.checkpoint.storage import Box, Progress, Reader, TensorInfo, atomic_replace, durable_open
 from shardlang.core.errors import ShardingError
 from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.collective_log import digest
@@ -25,46 +27,48 @@ _TYPES += "float16 bfloat16 float32 float64 complex64 float8_e4m3fn float8_e5m2"
 DTYPES = {name: getattr(torch, kind) for name, kind in zip(_NAMES.split(), _TYPES.split(), strict=True)}
 
 
-def header(entries: Mapping[str, Stored | None]) -> tuple[bytes, dict[str, int]]:
+def header(entries: Mapping[str, TensorInfo | None]) -> tuple[bytes, dict[str, int]]:
     """The start of the file, and where each tensor's data goes. Wider dtypes come first, to keep all aligned."""
-    names, at = {dtype: name for name, dtype in DTYPES.items()}, 0
-    described: dict[str, Any] = {}
+    names = {dtype: name for name, dtype in DTYPES.items()}
     tensors = {key: entry for key, entry in entries.items() if entry and entry.dtype in names}
     if others := [key for key in entries if key not in tensors]:
         raise ShardingError(f'safetensors cannot hold "{others[0]}": leave it out, or save to a folder')
+    described, starts, end = {}, {}, 0
     for key, (shape, dtype) in sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize):
-        described[key] = {
-            "dtype": names[dtype],
-            "shape": shape,
-            "data_offsets": [at, at := at + math.prod(shape) * dtype.itemsize],
-        }
+        starts[key] = end
+        end += math.prod(shape) * dtype.itemsize
+        described[key] = {"dtype": names[dtype], "shape": shape, "data_offsets": [starts[key], end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **described}).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, {
-        key: 8 + len(text) + d["data_offsets"][0] for key, d in described.items()
-    }
+    prefix = len(text).to_bytes(8, "little") + text
+    return prefix, {key: len(prefix) + start for key, start in starts.items()}
 
 
-def write(path: Path, team: Team, parts: Iterable[tuple[str, list[Box]]], entries: Mapping[str, Any]) -> None:
-    """Each rank writes its boxes, which are whole rows, into one draft. The library can only write whole tensors."""
-    (start, places), draft = header(entries), path.with_name(f".{path.name}.{team.name}.draft")
+def write(
+    path: Path, coordinator: Coordinator, parts: Iterable[tuple[str, list[Box]]], entries: Mapping[str, Any]
+) -> None:
+    """Each rank writes its boxes, which are whole rows, into one draft."""
+    prefix, starts = header(entries)
+    draft = path.with_name(f".{path.name}.{coordinator.run_id}.draft")
     total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in entries.values())
 
-    def own() -> None:
-        progress = Progress(f"saving {path}", total // len(team.ranks), team.leads)
+    def write_own_rows() -> None:
+        progress = Progress(f"saving {path}", total // len(coordinator.ranks), coordinator.is_first)
         try:
-            with writing(draft, 0) as file:
-                file.write(start * team.leads)
+            with durable_open(draft, flags=0) as file:
+                if coordinator.is_first:
+                    file.write(prefix)
                 for key, boxes in parts:
                     for offsets, data in boxes:
-                        file.seek(places[key] + sum(offsets[:1]) * math.prod(data.shape[1:]) * data.itemsize)
+                        first_row = offsets[0] if offsets else 0
+                        file.seek(starts[key] + first_row * math.prod(data.shape[1:]) * data.itemsize)
                         progress.advance(file.write(as_bytes(data.resolve_conj().cpu().contiguous()).numpy().data))
         finally:
             for _ in parts:  # making a part takes all ranks, so one that has failed still helps
                 pass
 
     try:
-        team.together(own, lambda _: publish(draft, path))
+        coordinator.run(write_own_rows, lambda _: atomic_replace(draft, path))
     finally:
         draft.unlink(missing_ok=True)
 
@@ -84,28 +88,22 @@ def files_in(path: Path) -> list[Path]:
         raise ShardingError(f"{found[0]} is not an index of safetensors files: {error!r}") from None
 
 
-class TensorFiles:
+class SafetensorsReader(Reader):
     def __init__(self, paths: list[Path]) -> None:
-        self.entries: dict[str, Stored | None] = {}
-        self._homes: dict[str, Path] = {}
+        self.entries: dict[str, TensorInfo | None] = {}
+        self._files: dict[str, Path] = {}
         for path in paths:
             try:
                 with safetensors.safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
-                        part, self._homes[key] = file.get_slice(key), path
-                        self.entries[key] = Stored(tuple(part.get_shape()), DTYPES[part.get_dtype()])
+                        part, self._files[key] = file.get_slice(key), path
+                        self.entries[key] = TensorInfo(tuple(part.get_shape()), DTYPES[part.get_dtype()])
             except (OSError, KeyError, safetensors.SafetensorError) as error:
                 raise ShardingError(f"{path} is missing, damaged or cannot be read: {error}") from None
         self.paths = {key: (key,) for key in self.entries}
         self.identity = digest(str([path.stat().st_size for path in paths]))
 
-    def verify(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> None:
-        """Opening a file has checked all that can be: that its header matches its length."""
-
     def read(self, key: str, box: Box) -> None:
-        with safetensors.safe_open(self._homes[key], "pt") as file:  # closing it gives back the pages that were read
+        with safetensors.safe_open(self._files[key], "pt") as file:  # closing it gives back the pages that were read
             spans = tuple(slice(at, at + size) for at, size in zip(box.offsets, box.data.shape, strict=True))
             box.data.copy_(file.get_slice(key)[spans] if spans else file.get_tensor(key))
-
-    def value(self, key: str) -> Any:
-        raise ShardingError(f'"{key}" is not a tensor, and safetensors holds only those')
