@@ -26,8 +26,7 @@ from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch
 from shardlang.spmd.sharded_op import ShardedOp, register_rule, sharded_op
-from shardlang.tensor.abstract import abstract
-from shardlang.tensor.factories import empty, full, ones, rand, randn, zeros
+from shardlang.tensor.factories import abstract, empty, full, ones, rand, randn, zeros
 from shardlang.tensor.from_shards import Shard, from_local, from_shards
 from shardlang.tensor.gradients import defer_gradients
 from shardlang.tensor.padding import as_padded, is_padded, pad, unpad

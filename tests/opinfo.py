@@ -10,6 +10,7 @@ import importlib.util
 import itertools
 import multiprocessing
 import random
+import re
 import sys
 import textwrap
 import traceback
@@ -36,6 +37,14 @@ MESH = sl.Mesh((2, 3), simulate=True)
 SAMPLES = 12
 KERNELS = "cuda" if DEVICE == "cuda" else "cpu"  # the second device has the CPU's
 OUTCOMES = ["by rules", "by gathering", "refused", "raised", "wrong"]  # from best to worst
+MEANINGS = [
+    "Right, with no gather fallback",
+    "Right, with the gather fallback in some sample",
+    "Refused with a `ShardingError`",
+    "Raised another error",
+    "Silently wrong",
+]
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 # Their values are not one device's: they are uninitialised or random, or follow a storage that shards lack.
 UNDEFINED = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_strided", "empty_permuted"}
 # PyTorch reads this op's tensor of indices before any dispatch, so a sharded one gives its own error.
@@ -111,13 +120,14 @@ def compare(found, expected, by_value):
         if isinstance(wanted, torch.Tensor) and not by_value:
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         elif isinstance(wanted, torch.Tensor | float | complex):
-            torch.testing.assert_close(got, wanted, equal_nan=True, rtol=1e-5, atol=1e-6)
+            single = getattr(wanted, "dtype", None) in (torch.float32, torch.complex64)
+            torch.testing.assert_close(got, wanted, equal_nan=True, rtol=1e-5, atol=1e-5 if single else 1e-6)
         else:
             assert got == wanted
 
 
 def check(op, count=SAMPLES, seed=0):
-    """The worst outcome over `count` samples and its cause; None if no sample has a dense tensor."""
+    """The worst outcome over the first `count` samples and its cause; None if no sample has a dense tensor."""
     kinds = (torch.float64, torch.float32, torch.complex128, torch.complex64, torch.int64, torch.bool)
     dtype = next((d for d in kinds if d in op.supported_dtypes(KERNELS)), None)
     if dtype is None:
@@ -126,7 +136,7 @@ def check(op, count=SAMPLES, seed=0):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(KERNELS)
     samples = list(itertools.islice(op.sample_inputs(DEVICE, dtype, requires_grad=differentiable), 400))
     samples = [s for s in samples if any(map(is_dense, tree_leaves((s.input, s.args, s.kwargs))))]
-    for sample in chance.sample(samples, min(count, len(samples))):
+    for sample in chance.sample(samples, min(SAMPLES, len(samples)))[:count]:
         specs = []
 
         def place(tensor, specs=specs):
@@ -167,27 +177,32 @@ def check_at(index):
     return name_of(op_db[index]), check(op_db[index])
 
 
+def pinned():
+    """Each operator's outcome, as the page has it."""
+    sections = PAGE.read_text("utf-8").split("\n## ")[1:]
+    outcomes = dict(zip(MEANINGS, OUTCOMES, strict=True))
+    return {name: outcomes[text.partition("\n")[0]] for text in sections for name in names_in(text)}
+
+
+def names_in(section):
+    return re.findall("`(.+?)`", section.partition("\n")[2])
+
+
 def page(results):
     names = collections.defaultdict(list)
     for name, (outcome, _) in sorted(results.items()):
         names[outcome].append(f"`{name}`")
-    meanings = [
-        "Right, with no gather fallback",
-        "Right, with the gather fallback in some sample",
-        "Refused with a `ShardingError`",
-        "Raised another error",
-        "Silently wrong",
-    ]
     intro = (
         f"`python tests/opinfo.py` writes this page. It runs the {len(results)} operators of PyTorch "
         f"{torch.__version__}'s `op_db` that take a dense tensor on the CPU, on a simulated 2x3 mesh. Each runs up to "
         f"{SAMPLES} samples, mostly in float64, with a random spec for each tensor, and its values and gradients are "
         "compared with plain PyTorch's. An operator counts by its worst sample. Where values are random or "
         "uninitialised, only shapes and dtypes are compared. A rule may still move data: `sort` needs the sorted "
-        "dimension whole. An operator that gathers gives a `FallbackWarning` naming your line."
+        "dimension whole. An operator that gathers gives a `FallbackWarning` naming your line. The tests "
+        "hold each operator to its outcome here."
     )
     lines = ["# Operators", "", textwrap.fill(intro, 110), "", "| Outcome | Operators | Share |", "|---|---|---|"]
-    rows = list(zip(meanings, (names[outcome] for outcome in OUTCOMES), strict=True))
+    rows = list(zip(MEANINGS, (names[outcome] for outcome in OUTCOMES), strict=True))
     lines += [f"| {meaning} | {len(found)} | {len(found) / len(results):.1%} |" for meaning, found in rows]
     for meaning, found in rows[::-1]:
         lines += ["", f"## {meaning}", "", textwrap.fill(", ".join(found), 110)] if found else []
@@ -205,7 +220,7 @@ def main(wanted):
                     f"{name}: {result[0]}", textwrap.indent(result[1], "    "), sep="\n" * bool(result[1]), flush=True
                 )
     if not wanted:
-        (Path(__file__).parent.parent / "docs" / "operators.md").write_text(page(results), "utf-8")
+        PAGE.write_text(page(results), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """What a released version wrote still opens. The files in data/ are never written again."""
 
 import copy
+import importlib
+import json
 
+import pytest
 import torch
 from helpers import ROOT, exact, same
 from torch import nn
@@ -25,3 +28,22 @@ def test_pickled_tensors_and_values_open():
     assert {found["layout"], found["tensor"].sharding} == {sl.Layout((5, 12), "S0(2*S1)", MESH)}
     assert found["spec"] == sl.Spec.parse("S0(2*S1)") and found["plan"] == sl.plan_reshard((5, 12), "S0R", "RS1", MESH)
     assert found["solution"] == sl.Solution.load(DATA / "solution-1.txt")
+
+
+def test_a_solution_file_of_version_2_keeps_its_storage_axes():
+    solution = sl.Solution.load(DATA / "solution-2.txt")
+    plain, x = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(16, 8)
+    same(solution.apply(copy.deepcopy(plain))(x), plain(x))
+    assert (solution.mesh, solution.fully_sharded) == (MESH, (0,))
+
+
+def test_a_pickled_module_keeps_its_state_dict_hooks():
+    module = torch.load(DATA / "module-1.pt", weights_only=False)
+    exact(module.state_dict()["extra"], torch.arange(6.0))
+
+
+@pytest.mark.parametrize(("module", "names"), json.loads((DATA / "import-paths-1.json").read_text()).items())
+def test_a_released_import_path_gives_the_same_objects(module, names):
+    for name in names:
+        found = getattr(importlib.import_module(module), name)
+        assert found.__name__ == name and (name not in sl.__all__ or found is getattr(sl, name))

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from shardlang.core.errors import ShardingError
-from shardlang.core.units import format_bytes
+from shardlang.core.text import format_bytes
 
 QUIET_SECONDS = 3.0  # before the first report of progress, and between two
 

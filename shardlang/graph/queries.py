@@ -21,8 +21,9 @@ from shardlang.rules.call import Call, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin
 from shardlang.rules.strategy import Strategy, ranked
 from shardlang.tensor import observers
-from shardlang.tensor.abstract import abstract, without_data
+from shardlang.tensor.abstract import without_data
 from shardlang.tensor.decide import describe
+from shardlang.tensor.factories import abstract
 from shardlang.tensor.sharded import ShardedTensor
 
 

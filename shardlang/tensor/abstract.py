@@ -9,20 +9,14 @@ from typing import Any, TypeAlias
 import torch
 
 from shardlang import _torch
-from shardlang.core.layout import Layout
 from shardlang.rules.call import Result, leaves
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
-from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
+from shardlang.tensor.local_shards import LocalShards, TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
 
 AbstractValue: TypeAlias = TensorMeta | Result  # all of a sharded or a plain tensor but its data
-
-
-def abstract(layout: Layout, device: torch.device | str = "cpu") -> ShardedTensor:
-    """A tensor with a layout and no data. Ops on it are planned and recorded, and compute nothing."""
-    return wrap(LocalShards(dense_meta(layout, torch.device(device), NO_DATA), []))
 
 
 def abstract_value(tensor: torch.Tensor) -> AbstractValue:

@@ -171,9 +171,16 @@ def start(
 
 
 def fitted(shards: Shards, meta: TensorMeta, borrow: bool) -> Shards:
-    """What a plan made, with no gaps: some kernels read their saved statistics without looking at strides."""
-    pairs = zip(shards, meta.local_strides, strict=True)
-    return [shard if borrow and shard.is_contiguous() else in_order(shard, stride) for shard, stride in pairs]
+    """What a plan made, with the strides of a new tensor, as some kernels assume them without looking.
+
+    Attention's take their saved statistics to have no gaps. LAPACK's read the stride of a dimension of size 1.
+    """
+    results = []
+    for shard, stride in zip(shards, meta.local_strides, strict=True):
+        if shard.stride() != stride and not (borrow and shard.is_contiguous()):
+            shard = in_order(shard, stride).as_strided(shard.shape, stride)
+        results.append(shard)
+    return results
 
 
 def compute(task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any] = ()) -> list[LocalShards]:

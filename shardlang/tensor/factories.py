@@ -12,10 +12,11 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
+from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import checks
 from shardlang.tensor.actions import allocate
 from shardlang.tensor.dispatch import primitive
-from shardlang.tensor.local_shards import TensorMeta, meta_of
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
 from shardlang.tensor.sharded import ShardedTensor, wrap
 
 
@@ -46,6 +47,11 @@ def rand(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) -> 
 def randn(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) -> ShardedTensor:
     """Standard normal. The values depend on the seed, and not on the mesh or the spec."""
     return _random(torch.Tensor.normal_, shape, spec, mesh, **options)
+
+
+def abstract(layout: Layout, device: torch.device | str = "cpu") -> ShardedTensor:
+    """A tensor with a layout and no data. Ops on it are planned and recorded, and compute nothing."""
+    return wrap(LocalShards(dense_meta(layout, torch.device(device), NO_DATA), []))
 
 
 def _random(

@@ -10,7 +10,7 @@ import torch
 
 import shardlang as sl
 from scoreboard.cases import Costs
-from shardlang.tensor.abstract import abstract
+from shardlang.tensor.factories import abstract
 from shardlang.tensor.local_shards import LocalShards
 
 

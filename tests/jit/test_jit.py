@@ -1,6 +1,7 @@
 """`jit` gives plain PyTorch's values and gradients, and sends no more than eager execution."""
 
 import copy
+import shutil
 import weakref
 
 import models
@@ -112,6 +113,18 @@ def test_local_compute_goes_to_torch_compile():
     model(x).square().sum().backward()
     same(gradients(sharded), gradients(model))
     assert "gelu_backward" in "".join(graph.code for graph in graphs)
+
+
+@pytest.mark.skipif(DEVICE not in ("cpu", "cuda") or not shutil.which("g++"), reason="Inductor needs a compiler")
+def test_inductor_compiles_both_passes():
+    from torch._inductor import metrics
+
+    model, x = nn.Sequential(nn.Linear(4, 6), nn.GELU()), torch.randn(4, 4)
+    sharded, before = sl.shard_module(copy.deepcopy(model), {}, sl.Mesh(2)), metrics.generated_kernel_count
+    sl.jit(sharded, compile=True)(sl.shard(x, "S0R", sl.Mesh(2))).square().sum().backward()
+    model(x).square().sum().backward()
+    same(gradients(sharded), gradients(model))
+    assert metrics.generated_kernel_count >= before + 2
 
 
 def test_the_output_keeps_its_type_and_its_cache():

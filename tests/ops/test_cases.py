@@ -118,3 +118,9 @@ def test_tied_weights_stay_one_parameter(device):
     assert model[0].weight is model[1].weight and model[0].weight.spec == sl.S0R
     model.to_empty(device="cpu")
     assert model[0].weight is model[1].weight and not model[0].weight.local.is_meta
+
+
+def test_a_slice_of_one_matrix_has_strides_that_lapack_can_read():
+    matrices, vectors, mesh = torch.randn(2, 2, 5, 5).double(), torch.randn(2, 2, 5, 1).double(), sl.Mesh((2, 3))
+    factors = torch.linalg.lu_factor(sl.shard(matrices, "RS0RR", mesh))
+    same(torch.linalg.lu_solve(*factors, sl.shard(vectors, "S0S1RR", mesh)), torch.linalg.solve(matrices, vectors))

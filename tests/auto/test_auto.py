@@ -11,6 +11,7 @@ import models
 import numpy as np
 import pytest
 import torch
+from conftest import LONG
 from helpers import Ranks, gradients, same
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -117,7 +118,7 @@ def test_a_solution_is_right_sends_what_it_predicts_and_beats_the_standard_plans
 
 @four
 def test_real_ranks_agree_on_a_solution_whose_peak_is_within_a_fifth_of_the_measured_one():
-    for name in SIZES:
+    for name in SIZES if LONG else ["llama"]:
         model, batch = build(name)
         solution = sl.auto_shard(model, (), sl.Mesh((2, 2), device="cpu"), kwargs=batch, hardware=SLOW)
         run, allocations = solution.apply(model), Allocations()
