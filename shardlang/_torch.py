@@ -35,7 +35,6 @@ NEEDS_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
-    NotImplementedError,
 )
 
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
@@ -145,6 +144,10 @@ def corrected(op: Any, args: tuple, returned: Any) -> Any:
     aten = torch.ops.aten
     if op is aten._scaled_dot_product_flash_attention_for_cpu.default and returned[0].dtype == torch.float64:
         return returned[0], returned[1].double()  # torch 2.11 makes the statistics float32
+    if op in (aten.native_layer_norm.default, aten.native_group_norm.default) and args[0].device.type == "cpu":
+        weights = [arg for arg in args[1:] if isinstance(arg, torch.Tensor)]
+        if weights:  # under autocast they are wider than the input, and the statistics take their dtype
+            return returned[0], *(statistic.to(weights[0].dtype) for statistic in returned[1:])
     if op is aten._scaled_dot_product_cudnn_attention.default and not args[4]:
         return returned[0], None, *returned[2:]  # without `compute_log_sumexp`, it makes none
     return returned
@@ -252,6 +255,24 @@ def set_accumulate_hook(leaf: Any, hook: Callable[[Any], None]) -> None:
     hooks[_OWN_HOOK] = hook
     hooks.move_to_end(_OWN_HOOK, last=False)
     leaf._post_accumulate_grad_hooks = hooks
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd knows this one as a view of."""
+    return tensor._base
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may have tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def global_module_hooks() -> list[Any]:
+    """The hooks that users have registered for all modules."""
+    tables = torch.nn.modules.module
+    forward = (*tables._global_forward_pre_hooks.values(), *tables._global_forward_hooks.values())
+    hooks = (*forward, *tables._global_backward_pre_hooks.values(), *tables._global_backward_hooks.values())
+    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("shardlang.")]
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -159,8 +159,8 @@ def named_inputs(args: tuple, kwargs: dict) -> dict[str, torch.Tensor]:
 def output_places(traced: Trace) -> dict[str, int]:
     """Each result's place among the trace's outputs, by its position or its key."""
     rows = zip(trees.paths(traced.skeleton), traced.places, strict=True)
-    count = len(traced.forward.inputs)
-    return {path[2:] or "0": place - count for path, place in rows if path[0] == "0" and place >= count}
+    outputs = range(len(traced.forward.inputs), len(traced.forward.inputs) + len(traced.forward.outputs))
+    return {path[2:] or "0": place - outputs[0] for path, place in rows if path[0] == "0" and place in outputs}
 
 
 def checked(specs: Mapping[Any, Any], known: Mapping[str, Any], what: str) -> list[tuple[str, Any]]:

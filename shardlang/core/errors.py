@@ -38,7 +38,7 @@ def needs_data(what: str, advice: str) -> NeedsDataError:
 
 
 class FallbackWarning(UserWarning):
-    """An op had no sharding rule, so its inputs were gathered and it ran whole."""
+    """A result is right, but came the slow way: an op without a rule ran whole, or `jit` ran a call op by op."""
 
     __module__ = "shardlang"
 
@@ -55,10 +55,10 @@ def user_line(error: BaseException | None = None) -> str:
     frame = sys._getframe(1)
     raised = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)] if error else ()
     for path, line in reversed(raised):
-        if not _is_library(path):
+        if not is_library(path):
             return f"{path}:{line}"
     frame = _users_frame(frame)
-    if _is_library(frame.f_code.co_filename):  # a GPU's backward pass has its own thread, with no frame of the user's
+    if is_library(frame.f_code.co_filename):  # a GPU's backward pass has its own thread, with no frame of the user's
         waiting = (top for top in sys._current_frames().values() if top.f_code.co_name == "_engine_run_backward")
         frame = _users_frame(next(waiting, frame))
     path = frame.f_code.co_filename
@@ -68,12 +68,13 @@ def user_line(error: BaseException | None = None) -> str:
 
 
 def _users_frame(frame: FrameType) -> FrameType:
-    while frame.f_back and _is_library(frame.f_code.co_filename):
+    while frame.f_back and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library(path: str) -> bool:
+def is_library(path: str) -> bool:
+    """Whether a source file is shardlang's, PyTorch's or the standard library's."""
     standard = path.startswith(_STANDARD) and "-packages" not in path
     return standard or path.startswith((*_OURS, "<shardlang", "<frozen", "<attrs"))

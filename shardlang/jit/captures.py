@@ -1,162 +1,358 @@
-"""What a function reads besides its arguments: modules, its closure and globals, and their lists and dicts of tensors.
+"""What a function reads besides its arguments: globals, closures and attributes, at any depth.
 
-A tensor there is an input, looked up at each call. Anything else is a constant, compared at each call.
+While the function is traced, each piece of code that starts to run says which names it mentions. Those names are
+followed from the function and from every module that is called, through objects, lists and dicts. A tensor that is
+found is an input: a stand-in takes its place during the trace, and it is looked up again at each call. Anything else
+is a constant, and the trace holds only while it stays the same.
 """
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import copy
+import cProfile
 import dis
 import functools
-import inspect
+import itertools
+import logging
 import operator
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+from shardlang.core.errors import ShardingError, is_library
+from shardlang.tensor.abstract import EscapedTensor
+
+MAX_ITEMS = 4096  # a longer list or dict is compared as a whole, and not looked into
+MAX_PLACES = 1 << 20
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+# What is read when something is called, by code that is not Python's.
+_CALLED_THROUGH = ("__call__", "__func__", "__self__", "__wrapped__", "func", "args", "keywords")
+_SCALARS = (int, float, complex, str, bytes, torch.device)
+_MISSING = object()
 
 
-class _Any:
-    """In a snapshot, it stands for any value of a kind."""
+class Place(NamedTuple):
+    """`home[key]`, and what was there before the trace."""
 
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, self.kind)
+    home: Any
+    key: Any
+    before: Any
 
 
-@attrs.frozen
-class _Cells:
-    """A closure, with a dict's indexing."""
+@attrs.frozen(eq=False)
+class _Slots:
+    """The attributes of an object that keeps them outside a dict, such as a closure's cell."""
 
-    cells: dict[str, Any]
+    owner: Any
 
     def __getitem__(self, name: str) -> Any:
-        return self.cells[name].cell_contents
+        return getattr(self.owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.cells[name].cell_contents = value
+        setattr(self.owner, name, value)
+
+
+class Guards:
+    """Says at each call, at the speed of a few loops in C, whether a trace's constants are still the same."""
+
+    def __init__(
+        self,
+        tensors: list[Place],
+        constants: list[Place],
+        lengths: list[tuple[Any, int]],
+        copies: list[tuple[Any, Any]],
+    ) -> None:
+        places = tensors + constants
+        self._homes, self._keys, self._count = [p.home for p in places], [p.key for p in places], len(tensors)
+        self._constants = [place.before for place in constants]
+        self._containers, self._lengths = [container for container, _ in lengths], [length for _, length in lengths]
+        self._copies = copies
+
+    def tensors(self) -> list[torch.Tensor] | None:
+        """The captured tensors as they are now; None if anything else has changed."""
+        if list(map(len, self._containers)) != self._lengths or not all(itertools.starmap(_equals, self._copies)):
+            return None
+        try:
+            now = list(map(operator.getitem, self._homes, self._keys))
+        except (LookupError, AttributeError, ValueError):
+            return None
+        tensors, constants = now[: self._count], now[self._count :]
+        if any(map(operator.is_not, constants, self._constants)) and not all(map(_same, constants, self._constants)):
+            return None
+        return tensors if all(map(isinstance, tensors, itertools.repeat(torch.Tensor))) else None
 
 
 class Captures:
-    """While a trace runs, each tensor that is found is replaced by `stand_in(tensor, name)`."""
+    """The state that one trace finds. `stand_in(tensor, name)` gives what takes a tensor's place."""
 
     def __init__(self, stand_in: Callable[[torch.Tensor, str], torch.Tensor]) -> None:
-        self.homes: list[Any] = []  # the tensors are `homes[i][keys[i]]`
-        self.keys: list[Any] = []
+        self.tensors: list[Place] = []
+        self.changed: list[Place] = []  # by the function itself, other than by assigning tensors
+        self.resized: list[tuple[Any, Any]] = []  # containers that it changed otherwise, each with a copy from before
         self._stand_in: Any = stand_in
-        self._swapped: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._seen: dict[int, Any] = {}
-        self._watched: list[Any] = []  # dicts and lists, each compared whole with its snapshot
-        self._snapshots: list[Any] = []
-        self._variables: list[tuple[Any, str, dict[str, Any]]] = []  # a home, a name, and a snapshot of that
+        self._stand_ins: list[torch.Tensor] = []
+        self._constants: list[Place] = []
+        self._containers: list[tuple[Any, Any]] = []  # each with a copy. Their items are places.
+        self._opaque: list[tuple[Any, Any]] = []  # the same for sets, arrays and long containers, whose items are not
+        self._seen: dict[Hashable, Any] = {}
+        self._names = set(_CALLED_THROUGH)
+        self._unnamed: dict[str, list[tuple[Any, str]]] = collections.defaultdict(list)  # homes, until a name is met
+        self._not_run: dict[Any, list[types.FunctionType]] = collections.defaultdict(list)  # by their code
 
-    def add(self, value: Any, name: str = "") -> None:
-        """Look into a module, a function or another callable, and into those that it holds."""
-        if id(value) in self._seen or not callable(value) or isinstance(value, type):
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.changed or self.resized)
+
+    @contextlib.contextmanager
+    def following(self, roots: Iterable[Any]) -> Iterator[None]:
+        """Follow what the code of this thread reads in the block, starting from `roots`."""
+        for root in roots:
+            self.add(root)
+        with register_module_forward_pre_hook(lambda module, _: self.add(module)), profiled(self._on_event):
+            yield
+
+    def add(self, value: Any, path: str = "") -> None:
+        """Look into a value. `path` names it from the outermost module or variable."""
+        if isinstance(value, (*_SCALARS, torch.Tensor, logging.Logger)) or value is None or not self._is_new(value):
             return
-        self._seen[id(value)] = value
-        if isinstance(value, nn.Module):
-            for home in (*(vars(value)[part] for part in _MODULE_PARTS), vars(value)):
-                self._watch(home, name)
-        elif isinstance(value, functools.partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
-                self.add(part)
-        elif inspect.isfunction(value):
-            cells = _Cells(dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)))
-            names: list[tuple[Any, str]] = [(cells, key) for key, cell in cells.cells.items() if _is_set(cell)]
-            names += [(value.__globals__, key) for key in _names(value.__code__) if key in value.__globals__]
-            for home, key in names:
-                self._variables.append((home, key, {key: self._look(home, key, "")}))
-                if getattr(home[key], "__globals__", None) is value.__globals__:
-                    self.add(home[key])
-        elif isinstance(owner := value.__self__ if inspect.ismethod(value) else value, nn.Module):
-            self.add(owner)
-        elif isinstance(getattr(owner, "__dict__", None), dict):
-            self._watch(vars(owner), name)
-
-    def tensors(self) -> list[torch.Tensor] | None:
-        """The tensors as they are now; None if anything else has changed."""
-        try:
-            same = self._snapshots == self._watched and all(old == {k: h[k]} for h, k, old in self._variables)
-        except (KeyError, RuntimeError, ValueError):  # it is gone, or is now an array
-            return None
-        return self.originals() if same else None
-
-    def originals(self) -> list[torch.Tensor]:
-        """The tensors as they are now, whatever else has changed."""
-        return list(map(operator.getitem, self.homes, self.keys))
+        if isinstance(value, nn.Module):  # first, so that parameters get their usual names
+            for part in _MODULE_PARTS:
+                self.add(vars(value)[part], path)
+        if isinstance(value, tuple | frozenset):
+            for item in value:
+                self.add(item, path)
+        elif _is_container(value) and len(value) <= MAX_ITEMS:
+            self._containers.append((value, copy.copy(value)))
+            for key in _keys(value):
+                self._look(value, key, path)
+        elif _is_container(value) or isinstance(value, set | bytearray | np.ndarray):
+            self._opaque.append((value, copy.copy(value)))
+        elif isinstance(value, types.FunctionType):
+            self._not_run[value.__code__].append(value)
+            if id(value.__code__) in self._seen:
+                self._add_closures(value.__code__)
+        self._add_attributes(value, path)
 
     def assignments(self, is_traced: Callable[[Any], bool]) -> list[tuple[Any, Any, torch.Tensor]]:
-        """Where the function has put a traced tensor of its own, such as a buffer's new value."""
-        twins = {(id(h), key): twin for h, key, (_, twin) in zip(self.homes, self.keys, self._swapped, strict=True)}
-        found = [(home, key, home[key]) for home, key, _ in self._places() if is_traced(home[key])]
-        return [(home, key, value) for home, key, value in found if twins.get((id(home), key)) is not value]
+        """Where the function has put a traced tensor, such as a buffer's new value, and that tensor."""
+        found, shifted = [], self._shifted()
+        for place, expected in self._during():
+            now = _read(place)
+            if now is not expected and is_traced(now) and id(place.home) not in shifted:
+                found.append((place.home, place.key, now))
+        for container, before in self._containers:
+            if isinstance(container, dict):
+                others = [key for key in container if (id(container), key) not in self._seen]
+                changed = [key for key in others if container[key] is not before.get(key)]
+                found += [(container, key, container[key]) for key in changed if is_traced(container[key])]
+        return found
 
-    def restore(self, is_traced: Callable[[Any], bool]) -> None:
-        """Leave no traced tensor behind, and stop watching the numbers that the function itself counts with."""
-        for home, key, (real, _) in zip(self.homes, self.keys, self._swapped, strict=True):
-            home[key] = real
-        for home, key, snapshot in self._places():
-            old = snapshot[key] if key in _keys(snapshot) else None
-            if is_traced(home[key]):
-                home[key] = old
-            elif isinstance(old, int | float) and not isinstance(old, bool) and home[key] is not old:
-                snapshot[key] = _Any(object)
-                if isinstance(home, dict) and "training" in home:
-                    warnings.warn(
-                        f"under jit, a module's forward changes {key} only while it is traced: make it a buffer",
-                        stacklevel=7,
-                    )
-        self._swapped, self._stand_in = [], None
+    def finish(self, is_traced: Callable[[Any], bool]) -> None:
+        """Put the real tensors back, take the assigned ones out, and note the function's other effects."""
+        copies, shifted = {id(container): before for container, before in self._containers}, self._shifted()
+        for home, key, _ in self.assignments(is_traced):
+            if isinstance(home, dict) and id(home) in copies and key not in copies[id(home)]:
+                del home[key]
+            elif id(home) in copies:
+                home[key] = copies[id(home)][key]
+        real = {id(stand_in): place.before for place, stand_in in zip(self.tensors, self._stand_ins, strict=True)}
+        for container in shifted.values():
+            for i, item in enumerate(list(container)):
+                container[i] = real.get(id(item), item)
+        for place, expected in self._during():
+            now = _read(place)
+            if id(place.home) in shifted or now is place.before:
+                continue
+            if is_traced(now):
+                place.home[place.key] = place.before
+            elif not _same(now, expected):
+                self.changed.append(place)
+        self.resized = [pair for pair in self._containers if len(pair[0]) != len(pair[1])]
+        self.resized += [pair for pair in self._opaque if not _equals(*pair)]
+        self._stand_in, self._stand_ins, self._seen = None, [], {}
+        self._unnamed.clear()
 
-    def _places(self) -> list[tuple[Any, Any, Any]]:
-        pairs = zip(self._watched, self._snapshots, strict=True)
-        return [(home, key, snapshot) for home, snapshot in pairs for key in _keys(home)] + self._variables
+    def undo_effects(self) -> None:
+        for container, before in self.resized:
+            if isinstance(container, np.ndarray):
+                container[...] = before
+            else:
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(before)
+        for place in self.changed:
+            with contextlib.suppress(TypeError):  # a class's dict cannot be written to
+                place.home[place.key] = place.before
 
-    def _watch(self, home: Any, name: str) -> None:
-        if id(home) not in self._seen:
-            self._seen[id(home)] = home
-            snapshot = {key: self._look(home, key, name) for key in _keys(home)}
-            self._watched.append(home)
-            self._snapshots.append(snapshot if isinstance(home, dict) else list(snapshot.values()))
+    def guards(self) -> Guards:
+        """They leave out what the function itself changes, such as a counter."""
+        own = {id(container) for container, _ in self.resized}
+        changed = set(map(id, self.changed))
+        constants = [p for p in self._constants if id(p) not in changed and (id(p.home) not in own or _has(p))]
+        lengths = [(container, len(before)) for container, before in self._containers if id(container) not in own]
+        return Guards(self.tensors, constants, lengths, [pair for pair in self._opaque if id(pair[0]) not in own])
 
-    def _look(self, home: Any, key: Any, prefix: str) -> Any:
-        value, name = home[key], f"{prefix}.{key}".lstrip(".")
-        if isinstance(value, nn.Module):
-            self.add(value, name)
-        elif isinstance(value, dict | list) and any(
-            isinstance(value[k], torch.Tensor | nn.Module) for k in _keys(value)
-        ):
-            self._watch(value, name)
-        if not isinstance(value, torch.Tensor):
-            return value
-        twin = self._stand_in(value, name)
-        if twin is not value:
-            home[key] = twin
-            self.homes.append(home)
-            self.keys.append(key)
-            self._swapped.append((value, twin))
-        return _Any(torch.Tensor)
+    def _during(self) -> Iterator[tuple[Place, Any]]:
+        """Each place, and what it held when the function could first read it."""
+        yield from list(zip(self.tensors, self._stand_ins, strict=True))
+        yield from [(place, place.before) for place in self._constants]
+
+    def _shifted(self) -> dict[int, Any]:
+        """The lists whose length has changed, so that their places mean nothing any more."""
+        lists = (pair for pair in self._containers if not isinstance(pair[0], dict))
+        return {id(container): container for container, before in lists if len(container) != len(before)}
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        if event != "call" or code.co_filename == __file__ or not self._is_new(code):
+            return
+        for name in (*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))):
+            self._mention(name)
+        self._add_closures(code)
+        if not is_library(code.co_filename):
+            for step in dis.get_instructions(code):
+                if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and step.argval in frame.f_globals:
+                    self._look(frame.f_globals, step.argval, "")
+
+    def _mention(self, name: str) -> None:
+        self._names.add(name)
+        for home, path in self._unnamed.pop(name, ()):
+            self._look(home, name, path)
+
+    def _add_closures(self, code: types.CodeType) -> None:
+        for function in self._not_run.pop(code, ()):
+            self.add(function.__defaults__)
+            self.add(function.__kwdefaults__)
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                if self._is_new(cell):
+                    self._look(_Slots(cell), "cell_contents", "", name)
+
+    def _add_attributes(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if isinstance(value, type | types.ModuleType):
+            if _is_users(value):
+                self._add_named(vars(value), vars(value), path)
+                self.add(getattr(value, "__bases__", None))
+            return
+        if kind.__module__.startswith("shardlang."):  # of a jitted function, only what it wraps can change
+            return self.add(getattr(value, "__wrapped__", None), path)
+        self.add(kind)
+        self._add_named(_Slots(value), _slot_names(kind), path)
+        attributes = vars(value) if any("__dict__" in vars(base) for base in kind.__mro__) else None
+        if isinstance(attributes, dict) and self._is_new(attributes):
+            self._containers.append((attributes, dict(attributes)))
+            computes_names = isinstance(kind.__getattribute__, types.FunctionType)  # as transformers' configurations do
+            self._add_named(attributes, attributes, path, everything=computes_names)
+
+    def _add_named(self, home: Any, names: Iterable[str], path: str, everything: bool = False) -> None:
+        for name in list(names):
+            if everything or name in self._names:
+                self._look(home, name, path)
+            else:
+                self._unnamed[name].append((home, path))
+
+    def _look(self, home: Any, key: Any, prefix: str, name: str = "") -> None:
+        value = _read(Place(home, key, None))
+        if value is _MISSING or (id(home), key) in self._seen:
+            return
+        self._seen[id(home), key] = home
+        if len(self._seen) > MAX_PLACES:
+            raise ShardingError(f"jit cannot guard more than {MAX_PLACES:,} values: pass in what the function reads")
+        path = f"{prefix}.{name or key}".lstrip(".")
+        is_input = isinstance(value, torch.Tensor) and not isinstance(value, EscapedTensor) and _is_writable(home)
+        stand_in = self._stand_in(value, path) if is_input else value
+        if stand_in is value:
+            self._constants.append(Place(home, key, value))
+        else:
+            self.tensors.append(Place(home, key, value))
+            self._stand_ins.append(stand_in)
+            home[key] = stand_in
+        if isinstance(value, str):  # it may be given to `getattr`
+            self._mention(value)
+        self.add(value, path)
+
+    def _is_new(self, value: Any) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
 
 
-def _keys(home: Any) -> Any:
-    return home if isinstance(home, dict) else range(len(home))
-
-
-def _is_set(cell: Any) -> bool:
+@contextlib.contextmanager
+def profiled(callback: Callable[..., None] | None) -> Iterator[None]:
+    """Make `callback` this thread's profiler for the block."""
+    before = sys.getprofile()
+    sys.setprofile(callback)
     try:
-        return cell.cell_contents is not cell
-    except ValueError:
-        return False
+        yield
+    finally:
+        if isinstance(before, cProfile.Profile):
+            before.enable()
+        else:
+            sys.setprofile(before)
 
 
-def _names(code: Any) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"))
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
+def _read(place: Place) -> Any:
+    try:
+        return place.home[place.key]
+    except (LookupError, AttributeError, ValueError):
+        return _MISSING
+
+
+def _has(place: Place) -> bool:
+    return _read(place) is place.before
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Equal scalars count as one, but 1 is not 1.0, and 0.0 is not -0.0."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(_same, first, second))
+    return isinstance(first, _SCALARS) and repr(first) == repr(second)
+
+
+def _equals(container: Any, before: Any) -> bool:
+    if isinstance(container, np.ndarray):
+        return container.shape == before.shape and container.tobytes() == before.tobytes()
+    if isinstance(container, dict):
+        return container.keys() == before.keys() and all(map(operator.is_, container.values(), before.values()))
+    if isinstance(container, set | bytearray):
+        return container == before
+    return len(container) == len(before) and all(map(operator.is_, container, before))
+
+
+def _is_container(value: Any) -> bool:
+    """A list, a deque or a dict, unless it computes its items."""
+    kinds = list | dict | collections.deque
+    return isinstance(value, kinds) and not isinstance(type(value).__getitem__, types.FunctionType)
+
+
+def _keys(container: Any) -> list[Any]:
+    return list(container if isinstance(container, dict) else range(len(container)))
+
+
+def _is_writable(home: Any) -> bool:
+    """A tensor elsewhere is guarded like a constant, and the tracer meets it as an operand."""
+    return _is_container(home) or (isinstance(home, _Slots) and isinstance(home.owner, types.CellType))
+
+
+def _is_users(value: type | types.ModuleType) -> bool:
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+    if module is None or module.__name__ == "__main__":
+        return True
+    return not is_library(vars(module).get("__file__") or "<frozen")
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    names = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+    return [name for name in names if not name.startswith("__") or name in _CALLED_THROUGH]

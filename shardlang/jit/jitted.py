@@ -1,4 +1,4 @@
-"""`jit`: the callable, its cache of planned functions, and running one of those as a single autograd node."""
+"""`jit`: the callable, and its cache of compiled functions."""
 
 from __future__ import annotations
 
@@ -6,32 +6,27 @@ import functools
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardlang import _torch
-from shardlang.core.errors import ShardingError
+from shardlang.core.errors import FallbackWarning, ShardingError
 from shardlang.graph.evaluator import without_collection
-from shardlang.graph.nodes import relinked
-from shardlang.graph.program import Emit, Value
-from shardlang.jit import codegen, trees
-from shardlang.jit.lookahead import Planner
-from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.passes import overlap, spare_memory
+from shardlang.jit import trees
+from shardlang.jit.aliases import EagerOnlyError, share_memory
+from shardlang.jit.captures import Guards
+from shardlang.jit.lowering import Constraints
+from shardlang.jit.running import Compiled, guard_of
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, trace
 from shardlang.rules.table import TABLE
 from shardlang.runtime.devices import autocast_kinds
+from shardlang.runtime.environment import check_everything
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
-from shardlang.tensor.abstract import abstract_value
-from shardlang.tensor.gradients import reducer_of
-from shardlang.tensor.local_shards import LocalShards, TensorMeta, WriteThrough
-from shardlang.tensor.sharded import ShardedTensor, wrap
-from shardlang.tensor.write_through import current, record_write
 
-MAX_PLANS = 32
+MAX_CACHED = 32
 
 
 def jit(fn: Callable[..., Any], *, compile: bool | str = False) -> Jitted:
@@ -42,6 +37,15 @@ def jit(fn: Callable[..., Any], *, compile: bool | str = False) -> Jitted:
     if not callable(fn):
         raise TypeError(f"jit takes a function or a module, not {type(fn).__name__}")
     return Jitted(fn, compile)
+
+
+class _Entry(NamedTuple):
+    """A compiled function, and when it may run. Without one, the function itself runs."""
+
+    key: Any  # the arguments but for their tensors, and the modes
+    assumed: Any  # of the tensors
+    guards: Guards | None
+    compiled: Compiled | None
 
 
 class Jitted:
@@ -57,44 +61,98 @@ class Jitted:
         backend = "inductor" if compile is True else compile
         self._fn, self._constrain = fn, constrain
         self._compiler = functools.partial(torch.compile, backend=backend, dynamic=False) if backend else None
-        self._plans: list[tuple[Any, Any, Planned]] = []  # the latest first
-        self.traces = 0  # how often it has traced
+        self._cache: tuple[_Entry, ...] = ()  # the latest first
+        self._latest: Compiled | None = None
+        self.traces = 0  # how often it has compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given, skeleton = trees.flatten((args, kwargs))
-        if observers.tracing() or any(getattr(signature(t), "transport", None) is NO_DATA for t in given):
+        if observers.tracing() or any(getattr(guard_of(t), "transport", None) is NO_DATA for t in given):
             return self._fn(*args, **kwargs)
-        planned, inputs = self._find(given, (skeleton, _modes())) or self._plan(given, skeleton, args, kwargs)
-        tensors = (*inputs, *planned(inputs))
-        result, values = trees.unflatten(planned.trace.skeleton, [tensors[i] for i in planned.trace.places])
-        for (home, key), value in zip(planned.trace.assigned, values, strict=True):
-            home[key] = value
+        if _torch.in_forward_mode():
+            return self._eagerly("forward-mode differentiation is on", args, kwargs)
+        key = (skeleton, _modes())
+        found = self._find(given, key)
+        if found and found[0] and check_everything():
+            self._check_against_a_new_trace(found[0].trace, args, kwargs)
+        compiled, inputs = found or self._compile(given, key, args, kwargs)
+        if compiled is None:
+            return self._fn(*args, **kwargs)
+        if compiled.written and share_memory(inputs, compiled.written):
+            return self._eagerly("it writes to an input that shares memory with another", args, kwargs)
+        self._latest, tensors = compiled, compiled(inputs)
+        result, values = trees.unflatten(compiled.trace.skeleton, [tensors[i] for i in compiled.trace.places])
+        for (home, name), value in zip(compiled.trace.assigned, values, strict=True):
+            home[name] = value
         return result
 
-    def _find(self, given: list[torch.Tensor], key: Any) -> tuple[Planned, list[torch.Tensor]] | None:
-        for i, (own, assumed, planned) in enumerate(self._plans):
-            if own == key and (captured := planned.trace.captures.tensors()) is not None:
-                inputs, found = _inputs(given + captured, planned.trace)
-                if found == assumed:
-                    self._plans.insert(0, self._plans.pop(i))
-                    return planned, inputs
+    def _find(self, given: list[torch.Tensor], key: Any) -> tuple[Compiled | None, list[torch.Tensor]] | None:
+        for entry in self._cache:
+            captured = None if entry.key != key else entry.guards.tensors() if entry.guards else []
+            if captured is not None:
+                inputs, found = _inputs(given + captured, entry.compiled.trace.fixed if entry.compiled else ())
+                if found == entry.assumed:
+                    if entry is not self._cache[0]:
+                        self._remember(entry)
+                    return entry.compiled, inputs
         return None
 
+    def _remember(self, entry: _Entry) -> None:
+        self._cache = (entry, *(other for other in self._cache if other is not entry))[:MAX_CACHED]
+
     @without_collection()
-    def _plan(self, given: list[torch.Tensor], skeleton: Any, args: tuple, kwargs: dict) -> tuple[Planned, list[Any]]:
+    def _compile(self, given: list[torch.Tensor], key: Any, args: tuple, kwargs: dict) -> tuple[Compiled | None, list]:
         try:
-            hash(tuple(trees.constants(skeleton)))
+            hash(tuple(trees.constants(key[0])))
         except TypeError as error:
             raise ShardingError(f"jit takes tensors and constants, and got an {error}: make it a tensor") from None
-        traced = simplify(trace(self._fn, args, kwargs))
-        planned = Planned(traced, self._constrain(traced), self._compiler)
-        inputs, assumed = _inputs(given + traced.captures.originals(), traced)
-        self._plans = [((skeleton, _modes()), assumed, planned), *self._plans[: MAX_PLANS - 1]]
+        try:
+            traced, reusable = self._trace(args, kwargs)
+        except EagerOnlyError as error:
+            _warn_of_eager(str(error))
+            self._remember(_Entry(key, _inputs(given, ())[1], None, None))
+            return None, given
+        compiled = Compiled(traced, self._constrain(traced), self._compiler)
+        inputs, assumed = _inputs(given + [place.before for place in traced.captures.tensors], traced.fixed)
+        if reusable:
+            self._remember(_Entry(key, assumed, traced.captures.guards(), compiled))
         self.traces += 1
-        if self.traces == MAX_PLANS:
+        if self.traces == MAX_CACHED:
             advice = "Pad inputs to a few shapes, and pass numbers that change as tensors."
-            warnings.warn(f"jit has traced this function {MAX_PLANS} times. {advice}", stacklevel=3)
-        return planned, inputs
+            warnings.warn(f"jit has traced this function {MAX_CACHED} times. {advice}", stacklevel=4)
+        return compiled, inputs
+
+    def _trace(self, args: tuple, kwargs: dict) -> tuple[Trace, bool]:
+        """The trace, and whether it will do for later calls.
+
+        If the function changed Python's state, a second trace shows whether that changes what it computes.
+        """
+        first = simplify(trace(self._fn, args, kwargs))
+        if not first.captures.has_effects:
+            return first, True
+        try:
+            second = simplify(trace(self._fn, args, kwargs))
+        except ShardingError:  # as when it reads a tensor that it kept. A call that needs a new trace will say so.
+            return first, True
+        second.captures.undo_effects()
+        if second.first_difference(first):
+            return first, False
+        for place in second.captures.changed:
+            if isinstance(place.home, dict) and "training" in place.home:
+                text = f"under jit, a module's forward changes {place.key} only while it is traced: make it a buffer"
+                warnings.warn(text, stacklevel=5)
+        return second, True
+
+    def _check_against_a_new_trace(self, in_use: Trace, args: tuple, kwargs: dict) -> None:
+        if difference := simplify(trace(self._fn, args, kwargs)).first_difference(in_use):
+            raise ShardingError(
+                f"jit's program is stale: the function now runs {difference}\n"
+                "  It depends on something that jit does not follow: pass that as an argument."
+            )
+
+    def _eagerly(self, reason: str, args: tuple, kwargs: dict) -> Any:
+        _warn_of_eager(reason)
+        return self._fn(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -106,165 +164,28 @@ class Jitted:
 
     def __repr__(self) -> str:
         title = f"jit({getattr(self._fn, '__name__', type(self._fn).__name__)})"
-        if not self._plans:
-            return f"{title}, not called yet"
-        planned = self._plans[0][2]
-        stages = [("forward", planned.forward), *(("backward", stage) for stage in planned.backwards.values())]
+        if self._latest is None:
+            return f"{title}, with no program yet"
+        stages = [("forward", self._latest.forward), *(("backward", s) for s, _ in self._latest.backwards.values())]
         return "\n".join([title, *(f"{name}:\n{stage.program}".replace("\n", "\n  ") for name, stage in stages)])
+
+
+def _warn_of_eager(reason: str) -> None:
+    text = f"jit runs this call op by op, because {reason}. The result is right, but slower."
+    warnings.warn(text, FallbackWarning, stacklevel=4)
 
 
 def _modes() -> tuple:
     casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in autocast_kinds()]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), casts, TABLE.revision
+    return torch.is_grad_enabled(), torch.get_default_dtype(), casts, TABLE.revision, _torch.global_module_hooks()
 
 
-def _inputs(tensors: list[torch.Tensor], traced: Trace) -> tuple[list[torch.Tensor], Any]:
+def _inputs(tensors: list[torch.Tensor], fixed: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
     """The distinct tensors, and all that a program assumes of them, down to which are the same tensor."""
     ids = list(map(id, tensors))
-    inputs = [*dict(zip(ids, tensors, strict=True)).values(), *traced.fixed]
-    places: dict[int, int] = {}
-    ties = len(inputs) - len(traced.fixed) < len(ids) and [places.setdefault(i, len(places)) for i in ids]
-    return inputs, (list(map(signature, inputs)), [tensor.requires_grad for tensor in inputs], ties)
-
-
-def signature(tensor: torch.Tensor) -> Any:
-    """What a program assumes of a tensor."""
-    if isinstance(tensor, ShardedTensor):
-        local = tensor._local
-        return (local if local.write_through is None and local.reduced is None else current(local)).meta
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj()
-
-
-class _Stage:
-    """One program, ready to run."""
-
-    def __init__(self, lowered: Lowered, compiler: Any) -> None:
-        self.nodes, self.program = relinked(lowered.recorded()), overlap(lowered.program)
-        self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
-        self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
-
-    def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:
-        for observer in observers.active():
-            observer.replayed(self.nodes)
-        with _torch.below_autograd(), _torch.without_autocast():
-            return self.code(shards, emit)
-
-
-class Planned:
-    """A function planned for one signature of its inputs. Backward is planned when it first runs."""
-
-    def __init__(self, trace: Trace, constraints: Constraints, compiler: Any) -> None:
-        self.trace, self._compiler = trace, compiler
-        self._planner = Planner(trace, [value.meta for value in trace.forward.inputs], constraints)
-        self.forward = _Stage(self._planner.forward, compiler)
-        self.backwards: dict[Any, _Stage] = {}
-        program, count = self.forward.program, len(trace.forward.outputs)
-        memories = [value.memory for value in program.inputs + program.outputs[:count]]
-        saved, written = {value.memory for value in program.outputs[count:]}, program.written()
-        self.watched = [i for i, memory in enumerate(memories) if memory in saved]
-        self._written = [i for i, value in enumerate(program.inputs) if value in written]
-        self._outputs = [(_real(v), memories.index(v.memory)) for v in program.outputs[:count]]
-
-    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._written:
-            _check_apart(inputs, self._written)
-        if not self.trace.grads:
-            return self.run_forward(inputs)[0]
-        return _JittedCall.apply(self, inputs, *[inputs[i] for i in self.trace.grads])
-
-    def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
-        """The outputs, and the values that backward needs."""
-        shards, at = self.forward(_shards(inputs)), 0
-        tensors = list(inputs)
-        for i, (meta, owner) in enumerate(self._outputs):
-            count = 1 if meta is None else len(meta.positions)
-            own, at = shards[at : at + count], at + count
-            base = getattr(tensors[owner], "_local", None) if owner < len(tensors) else None
-            local = meta and LocalShards(meta, own, base and base.memory, base and base.write_through)
-            if local and i in self._planner.forward.detached:
-                local.write_through = WriteThrough(
-                    local.alias(), LocalShards(meta, []), _refuse_write, _refuse_write, 0
-                )
-            tensors.append(wrap(local) if local else own[0].detach())
-        for i in self._written:
-            torch.autograd.graph.increment_version(inputs[i])
-            if isinstance(tensor := inputs[i], ShardedTensor):
-                record_write(current(tensor._local))
-        return tensors[len(inputs) :], shards[at:]
-
-    def backward_for(self, tangents: Sequence[torch.Tensor | None]) -> _Stage:
-        key = tuple([tangent if tangent is None else signature(tangent) for tangent in tangents])
-        if key not in self.backwards:
-            metas = {i: abstract_value(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
-            self.backwards[key] = _Stage(self._planner.backward(metas), self._compiler)
-        return self.backwards[key]
-
-
-class _JittedCall(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, planned: Planned, inputs: list[torch.Tensor], *trained: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        with torch.enable_grad():  # some kernels keep what their backward needs only then
-            outputs, ctx.saved = planned.run_forward(inputs)
-        ctx.planned = planned
-        ctx.leaves = {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_gradient", None)}
-        tensors = (*inputs, *outputs)
-        ctx.save_for_backward(*[tensors[i] for i in planned.watched])  # so that autograd notices a write to one
-        ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in planned.trace.tangents])
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise ShardingError(
-                "a jitted function has no second derivative: for create_graph=True, call it without jit"
-            )
-        ctx.saved_tensors  # noqa: B018
-        if ctx.saved is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        stage, leaves = ctx.planned.backward_for(tangents), ctx.leaves
-        shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
-        if not _torch.keeps_graph():
-            ctx.saved = None
-        found: dict[int, Any] = dict.fromkeys(ctx.planned.trace.grads)
-        direct = _torch.fills_every_grad()
-
-        def emit(index: int, shards: list[torch.Tensor]) -> None:
-            """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
-            meta, leaf = stage.emitted[index], leaves.get(index)
-            if meta is None:
-                found[index] = shards[0]
-            elif direct and leaf is not None and not _torch.count_hooks(leaf):
-                reducer_of(leaf).accumulate(leaf, LocalShards(meta, shards))
-            else:
-                found[index] = wrap(LocalShards(meta, shards))
-
-        stage(shards, emit)
-        return None, None, *found.values()
-
-
-def _real(value: Value) -> Any:
-    return codegen.real(value.meta) if isinstance(value.meta, TensorMeta) else None
-
-
-def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    shards: list[torch.Tensor] = []
-    for tensor in tensors:
-        if isinstance(tensor, ShardedTensor):
-            local = tensor._local
-            shards += (local if local.reduced is None else current(local)).shards
-        else:
-            shards.append(tensor)
-    return shards
-
-
-def _check_apart(inputs: list[torch.Tensor], written: list[int]) -> None:
-    owners = [id(t._local.memory) if isinstance(t, ShardedTensor) else _torch.storage_id(t) for t in inputs]
-    if any(inputs[i].numel() and owners.count(owners[i]) > 1 for i in written):
-        raise ShardingError("a jitted function writes to an input that shares memory with another: clone one of them")
-
-
-def _refuse_write(*_: LocalShards) -> None:
-    raise ShardingError("this result of a jitted function is a view that had to move: a write cannot reach its base")
+    distinct = dict(zip(ids, tensors, strict=True))
+    places = None
+    if len(distinct) < len(ids):
+        places = list(map({key: place for place, key in enumerate(distinct)}.get, ids))
+    inputs = [*distinct.values(), *fixed]
+    return inputs, (list(map(guard_of, inputs)), [tensor.requires_grad for tensor in inputs], places)

@@ -40,12 +40,12 @@ class Planner:
     def __init__(self, trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints) -> None:
         self._trace, self._ops = trace, constraints.ops
         self._backwards: dict[Hashable, Lowered] = {}
-        if constraints.ops is not None:  # they were found for bare layouts, and state each op that does not propagate
+        if constraints.ops is not None:  # they were found without traits, so they hold only without
             metas = [meta.with_traits(NO_TRAITS) if isinstance(meta, TensorMeta) else meta for meta in metas]
         self.forward = self._best(functools.partial(lower_forward, trace, metas, constraints.outputs), self._usual_step)
 
-    def backward(self, tangents: Mapping[int, AbstractValue]) -> Lowered:
-        return self._backward(self.forward, tangents)
+    def backward(self, tangents: Mapping[int, AbstractValue], retained: tuple[int, ...]) -> Lowered:
+        return self._backward(self.forward, tangents, retained)
 
     def usual_step(self) -> list[Lowered]:
         """Forward; and in training, backward from the first differentiable output, such as a loss."""
@@ -57,12 +57,12 @@ class Planner:
         first = min(self._trace.differentiable)
         output = forward.program.outputs[first]
         meta = output.meta.with_layout(output.meta.layout.reduced()) if output.is_sharded else output.meta
-        return [forward, self._backward(forward, {first: meta})]
+        return [forward, self._backward(forward, {first: meta}, ())]
 
-    def _backward(self, forward: Lowered, tangents: Mapping[int, AbstractValue]) -> Lowered:
-        key = (forward, *tangents.items())
+    def _backward(self, forward: Lowered, tangents: Mapping[int, AbstractValue], retained: tuple[int, ...]) -> Lowered:
+        key = (forward, retained, *tangents.items())
         if key not in self._backwards:
-            lower = functools.partial(lower_backward, self._trace, forward, tangents)
+            lower = functools.partial(lower_backward, self._trace, forward, tangents, retained)
             self._backwards[key] = self._best(lower, lambda backward: [forward, backward])
         return self._backwards[key]
 

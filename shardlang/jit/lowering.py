@@ -15,7 +15,7 @@ from shardlang.graph.nodes import Node
 from shardlang.graph.program import Apply, Emit, Program, Value
 from shardlang.jit.builder import ProgramBuilder
 from shardlang.jit.parts import Parts
-from shardlang.jit.simplify import kept_term, zeros
+from shardlang.jit.simplify import kept_term, makes_only_zeros, zeros
 from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
@@ -27,7 +27,7 @@ from shardlang.tensor.abstract import AbstractValue, abstract_tensor
 from shardlang.tensor.actions import allocate
 from shardlang.tensor.decide import describe
 from shardlang.tensor.gathers import kept_weight
-from shardlang.tensor.local_shards import LocalShards, Memory, TensorMeta, dense_meta
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
 
@@ -52,7 +52,6 @@ class Lowered:
     reductions: Mapping[int, Plan]  # by input, the plans that take them there
     # A forward program's further outputs, which are values and random keys, and what `record` calls them.
     saved: Mapping[Value | int, Value | None] = attrs.Factory(dict)
-    detached: frozenset[int] = frozenset()  # outputs that are copies of views of inputs
 
     @property
     def plans(self) -> list[Plan]:
@@ -78,36 +77,45 @@ def lower_forward(
     """The program from inputs with these `metas` to the outputs, and to the values that backward needs."""
     lowering, forward, backward = _Lowering(trace, ops, backward=False), trace.forward, trace.backward
     with lowering.building():
-        given = [lowering.given(value, meta) for value, meta in zip(forward.inputs, metas, strict=True)]
+        for value, meta in zip(forward.inputs, metas, strict=True):
+            lowering.given(value, meta)
         for step in forward.body:
             lowering.lower(step)
         saved = lowering.parts.to_save([*(value for step in backward.body for value in step.reads), *backward.outputs])
         keys = [key for key in dict.fromkeys(k for step in backward.body for k in step.keys) if key in lowering.keys]
-        memories = {tensor._local.memory for tensor in given if isinstance(tensor, ShardedTensor)}
-        detached = [i for i, value in enumerate(forward.outputs) if _writes_through(lowering.tensors[value], memories)]
         recorded: dict[Value | int, Value | None] = {value: lowering.recorded(value) for value in saved}
         results = [lowering.output(value, outputs.get(i)) for i, value in enumerate(forward.outputs)]
         made = list(map(lowering.value_of, results + [_to_save(lowering.tensors[value]) for value in saved]))
     lowered = lowering.finish(made + [lowering.keys[key] for key in keys])
-    return attrs.evolve(lowered, saved=recorded | dict.fromkeys(keys), detached=frozenset(detached))
+    return attrs.evolve(lowered, saved=recorded | dict.fromkeys(keys))
 
 
 def lower_backward(
-    trace: Trace, forward: Lowered, tangents: Mapping[int, AbstractValue], ops: Mapping[Apply, OpLayouts]
+    trace: Trace,
+    forward: Lowered,
+    tangents: Mapping[int, AbstractValue],
+    retained: Collection[int],
+    ops: Mapping[Apply, OpLayouts],
 ) -> Lowered:
-    """The program from the saved values, and the gradients of some outputs, to those of the inputs."""
+    """The program from the saved values, and the gradients of some outputs, to those of the inputs.
+
+    It also gives the whole gradients of the `retained` outputs. It numbers those after the inputs.
+    """
     lowering, made = _Lowering(trace, ops, backward=True), forward.program.outputs
     lowering.metas |= forward.metas
-    zero, written = zeros(trace, trace.tangents.keys() - tangents.keys()), trace.backward.written()
+    zero, written = zeros(trace, trace.tangents.keys() - tangents.keys()), trace.backward_writes
     inputs_of: dict[Value, list[int]] = collections.defaultdict(list)
     for i, grad in trace.grads.items():
         if grad not in zero and not trace.feeds[i].isdisjoint(tangents):
             inputs_of[grad].append(i)
+    for i in retained:
+        if trace.inner_grads[i] not in zero:
+            inputs_of[trace.inner_grads[i]].append(len(forward.program.inputs) + i)
 
     def emit(grads: Iterable[Value]) -> None:
         for grad in grads:
             for i in inputs_of.pop(grad, ()):
-                lowering.emit(i, grad, forward.program.inputs[i].meta)
+                lowering.emit(i, grad, (*forward.program.inputs, *made)[i].meta)
 
     with lowering.building():
         for (item, recorded), value in zip(forward.saved.items(), made[len(trace.forward.outputs) :], strict=True):
@@ -116,11 +124,15 @@ def lower_backward(
             else:
                 lowering.add_key(item)
         for i, tangent in trace.tangents.items():
-            lowering.tangent(tangent, tangents.get(i), made[i].meta)
+            if i in tangents:
+                lowering.tangent(tangent, tangents[i], made[i].meta)
         for step in lowering.parts.with_unsaved(trace.backward.body):
+            if makes_only_zeros(step, zero):
+                continue
             if term := kept_term(trace, step, zero):
                 lowering.tensors[step.makes[0]] = lowering.tensors[term]
             else:
+                lowering.make_zeros(step, zero)
                 lowering.lower(step)
             emit(value for value in step.makes if value.memory not in written)
         emit(list(inputs_of))
@@ -129,13 +141,6 @@ def lower_backward(
 
 def _to_save(tensor: torch.Tensor) -> torch.Tensor:
     return wrap(kept_weight(tensor._local)) if isinstance(tensor, ShardedTensor) else tensor
-
-
-def _writes_through(tensor: torch.Tensor, memories: Collection[Memory]) -> bool:
-    link = tensor._local.write_through if isinstance(tensor, ShardedTensor) else None
-    while link is not None and link.source.memory not in memories:
-        link = link.source.write_through
-    return link is not None
 
 
 class _Lowering(ProgramBuilder):
@@ -166,12 +171,9 @@ class _Lowering(ProgramBuilder):
         tensor = self.tensors[value]
         return self.recorder.values.get(tensor._local) if isinstance(tensor, ShardedTensor) else None
 
-    def tangent(self, value: Value, given: AbstractValue | None, output: Any) -> None:
+    def tangent(self, value: Value, given: AbstractValue, output: Any) -> None:
         """Bring an output's gradient to what the trace assumed: dense, and sharded if the output is."""
         meta = value.meta.with_layout(output.layout.reduced()) if value.is_sharded else value.meta
-        if given is None:
-            self.tensors[value] = wrap(allocate(meta, 0)) if value.is_sharded else abstract_tensor(meta).zero_()
-            return
         tensor = self.given(value, given)
         if not value.is_sharded:
             self.tensors[value] = (placing.gather(tensor) if isinstance(given, TensorMeta) else tensor).contiguous()
@@ -179,6 +181,20 @@ class _Lowering(ProgramBuilder):
         if isinstance(given, TensorMeta) and plan(given.layout, meta.layout).communicates:
             meta = meta.with_layout(given.layout)
         self.tensors[value] = tensor if given is meta else placing.reshard(tensor, meta, None)
+
+    def make_zeros(self, step: Apply, zero: Collection[Value]) -> None:
+        """Make the op's operands that are `zero`, each laid out as another operand of its shape is."""
+        others = [self.tensors[value] for value in step.reads if value not in zero and value.is_sharded]
+        for value in step.reads:
+            if value in zero and not value.is_sharded:
+                meta = value.meta._replace(stride=dense_stride(value.meta.shape, value.meta.stride))
+                self.tensors[value] = abstract_tensor(meta).zero_()
+            elif value in zero:
+                alike = [t.sharding for t in others if isinstance(t, ShardedTensor) and t.shape == value.meta.shape]
+                layout = (alike[0] if alike else value.meta.layout).reduced().with_dtype(value.meta.dtype)
+                self.tensors[value] = wrap(
+                    allocate(dense_meta(layout, value.meta.device, NO_DATA, value.meta.stride), 0)
+                )
 
     def lower(self, step: Apply) -> None:
         self.recorder.scopes.forced, self.to_draw, self.phase = step.scope, iter(step.keys), step.phase

@@ -91,23 +91,32 @@ def _without_unread_views(body: list[Apply], outputs: Iterable[Value]) -> list[A
 
 
 def zeros(trace: Trace, absent: Collection[int]) -> set[Value]:
-    """The backward values that are zero because the outputs `absent` got no gradient: it is linear in those."""
-    written = trace.backward.written()
-    zero = {value for i, value in trace.tangents.items() if i in absent}
-    live = set(trace.backward.inputs) - zero
-    for step in trace.backward.body:
-        name = _torch.aten_name(step.op)
-        reads_only_shapes = name.endswith("_like") or name.startswith("new_")
-        for value in step.makes:
-            if not live.isdisjoint(step.reads) or value.memory in written:
-                live.add(value)
-            elif not zero.isdisjoint(step.reads) and not reads_only_shapes:
-                zero.add(value)
-    return zero
+    """The backward values that only the gradients of the outputs `absent` flow into.
+
+    Autograd would not compute those. They count as zeros, and are not worked out from zeros, which could give NaN.
+    """
+    live = _flows_from(trace.backward, [value for i, value in trace.tangents.items() if i not in absent])
+    zero = _flows_from(trace.backward, [value for i, value in trace.tangents.items() if i in absent]) - live
+    made = (value for step in trace.backward.body for value in step.makes)
+    return {value for value in (*trace.backward.inputs, *made) if value.memory in zero}
+
+
+def _flows_from(program: Program, sources: Iterable[Value]) -> set[Value]:
+    """The memory that the data of `sources` reaches. A buffer is reached from the start, whenever it is written."""
+    reached, count = set(sources), 0
+    while len(reached) > count:
+        count = len(reached)
+        for step in program.body:
+            name = _torch.aten_name(step.op)
+            reads_only_shapes = name.endswith("_like") or name.startswith("new_")
+            if not reads_only_shapes and any(value.memory in reached for value in step.reads):
+                reached.update(step.written, (value.memory for value in step.makes))
+    return reached
 
 
 def makes_only_zeros(step: Apply, zero: Collection[Value]) -> bool:
-    return bool(step.makes) and all(value in zero for value in step.makes)
+    results = [*step.makes, *step.written]
+    return bool(results) and all(value in zero for value in results)
 
 
 def kept_term(trace: Trace, step: Apply, zero: Collection[Value]) -> Value | None:
@@ -115,7 +124,7 @@ def kept_term(trace: Trace, step: Apply, zero: Collection[Value]) -> Value | Non
     if step.op is not aten.add.Tensor or len(step.reads) != 2 or step.call.kwargs:
         return None
     terms, total = [term for term in step.reads if term not in zero], step.makes[0]
-    if len(terms) != 1 or any(written_names(reader.op) for reader in trace.backward.readers[total]):
+    if len(terms) != 1 or not trace.backward_writes.isdisjoint([total, terms[0].memory]):
         return None
     a, b = terms[0].meta, total.meta
     return terms[0] if (type(a), a.shape, a.stride, a.dtype) == (type(b), b.shape, b.stride, b.dtype) else None

@@ -9,29 +9,41 @@ import collections
 import contextlib
 import functools
 import heapq
+import itertools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardlang import _torch
-from shardlang.core.errors import NeedsDataError, ShardingError, user_line
+from shardlang.core.errors import NeedsDataError, ShardingError, needs_data, user_line
 from shardlang.graph.program import Apply, Program, Value, results_of
 from shardlang.graph.recording import Scopes
 from shardlang.jit import trees
-from shardlang.jit.captures import Captures
+from shardlang.jit.aliases import Aliases, EagerOnlyError, View
+from shardlang.jit.captures import Captures, profiled
 from shardlang.jit.masks import DropMasks
 from shardlang.rules.call import dense_stride, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin, is_view, out_names, written_leaves
 from shardlang.rules.traits import Phase
 from shardlang.runtime.transport import NO_DATA
-from shardlang.tensor import dispatch, gradient_layouts, observers, padding
-from shardlang.tensor.abstract import AbstractValue, abstract_tensor, abstract_value, spare_generators, without_data
+from shardlang.tensor import checks, dispatch, gradient_layouts, observers, padding
+from shardlang.tensor.abstract import (
+    AbstractValue,
+    EscapedTensor,
+    abstract_tensor,
+    abstract_value,
+    escaped_error,
+    mark_escaped,
+    spare_generators,
+    without_data,
+)
 from shardlang.tensor.actions import LocalCall
 from shardlang.tensor.local_shards import TensorMeta, meta_of
 from shardlang.tensor.random_keys import fresh_key
@@ -39,23 +51,31 @@ from shardlang.tensor.sharded import ShardedTensor
 
 _VALUES = "shardlang.value"
 _SEED = 0x5EED_0F_7ACE
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
 @attrs.frozen(eq=False)
 class Trace:
-    """The result of a view, or of an op that writes to its first operand, has that operand as its `base`."""
+    """A function's two passes as programs, and what it takes to call them in its place.
+
+    A call's *tensors* are its inputs, then forward's outputs, and then the `views` of those.
+    """
 
     forward: Program  # its inputs are the distinct tensors among: the arguments, the captures, and `fixed`
-    backward: Program  # from the outputs' gradients to the inputs'. It also reads forward's values.
-    differentiable: tuple[int, ...]  # the outputs that backward's inputs are the gradients of
-    trained: tuple[int, ...]  # the inputs that its outputs are the gradients of
+    backward: Program  # from the outputs' gradients to those of `trained` and `inner`. It also reads forward's values.
+    differentiable: tuple[int, ...]  # the outputs that have gradients
+    trained: tuple[int, ...]  # the inputs that have
+    inner: tuple[int, ...]  # the outputs that other outputs were computed from
     feeds: Mapping[int, set[int]]  # by input, the outputs whose gradients can reach it
     parameters: frozenset[Value]
     captures: Captures
     fixed: tuple[torch.Tensor, ...]  # tensors that the function reached by some other way
+    rewritten: Mapping[int, int]  # the inputs that it writes to in autograd's sight, and the outputs that they become
+    views: tuple[View, ...]
+    read_inside: tuple[int, ...]  # the tensors whose gradients flow on inside the function, where no hook can see them
     skeleton: trees.Skeleton  # of what it returns, and then of the values that it assigns
-    places: tuple[int, ...]  # for each tensor in the skeleton, its place among the inputs and then the outputs
-    assigned: tuple[tuple[Any, Any], ...]
+    places: tuple[int, ...]  # for each tensor in the skeleton, its place among the call's tensors
+    assigned: tuple[tuple[Any, Any], ...]  # the home and the key of each such value
 
     @functools.cached_property
     def joint(self) -> Program:
@@ -67,23 +87,50 @@ class Trace:
 
     @functools.cached_property
     def tangents(self) -> dict[int, Value]:
-        """The outputs' gradients, by output."""
+        """The outputs' gradients as they arrive, by output."""
         return dict(zip(self.differentiable, self.backward.inputs, strict=True))
 
     @functools.cached_property
     def grads(self) -> dict[int, Value]:
         """The inputs' gradients, by input."""
-        return dict(zip(self.trained, self.backward.outputs, strict=True))
+        return dict(zip(self.trained, self.backward.outputs, strict=False))
+
+    @functools.cached_property
+    def inner_grads(self) -> dict[int, Value]:
+        """The whole gradients of the `inner` outputs, by output."""
+        return dict(zip(self.inner, self.backward.outputs[len(self.trained) :], strict=True))
 
     @functools.cached_property
     def changing(self) -> set[Value]:
         """The memory that the function or its caller may write to."""
         return {value.memory for value in self.joint.outputs} | self.joint.written()
 
+    @functools.cached_property
+    def backward_writes(self) -> set[Value]:
+        return self.backward.written()
+
     @property
     def reshapes_in_place(self) -> bool:
-        """If so, values may share memory in ways that their bases do not tell."""
+        """If so, a tensor's shape may differ from that of the value which it was made as."""
         return any(torch.Tag.inplace_view in getattr(step.op, "tags", ()) for step in self.joint.body)
+
+    def first_difference(self, other: Trace) -> str | None:
+        """The first op, and its line, in which two traces differ; None if they do the same."""
+        pairs = itertools.zip_longest(self._lines(), other._lines(), fillvalue=("nothing", ""))
+        for (own, line), (others, _) in pairs:
+            if own != others:
+                return f"{own}{f' at {line}' if line else ''}\n  in the place of {others}"
+        return None
+
+    def _lines(self) -> Iterator[tuple[str, str]]:
+        numbers = self.joint.numbers()
+        for step in self.joint.body:
+            args, kwargs = step.arguments([f"v{numbers[value]}{list(value.meta.shape)}" for value in step.reads])
+            text = repr(substitute((args, kwargs), torch.Tensor, checks.checksum))
+            yield f"{step.op}{_ADDRESS.sub('', text)}", step.scope.line
+        views = [(view.source, [step.other_arguments for step, _ in view.steps]) for view in self.views]
+        constants = _ADDRESS.sub("", repr(list(trees.constants(self.skeleton))))
+        yield f"returning {[numbers[value] for value in self.joint.outputs]} {views} {self.places} {constants}", ""
 
 
 def trace(
@@ -92,18 +139,21 @@ def trace(
     kwargs: dict,
     describe: Callable[[torch.Tensor], AbstractValue] = abstract_value,
 ) -> Trace:
-    """Run `fn`, and the backward pass from all its results, on a stand-in for each tensor."""
+    """Run `fn`, and the backward pass from all its results, on a stand-in for each tensor.
+
+    Its effects on Python's state stay, unless this raises.
+    """
     tracer = _Tracer(describe, drop_masks=True)
     try:
         try:
             return tracer.run(fn, args, kwargs)
-        except RuntimeError:
+        except (RuntimeError, EagerOnlyError):
             # Without its mask, attention saves other tensors, and autograd may object: to a later write to the keys,
             # or to a checkpoint whose second run could not see where the mask came from.
             if not tracer.masks.dropped:
                 raise
         return _Tracer(describe, drop_masks=False).run(fn, args, kwargs)
-    except (*_torch.NEEDS_DATA[:3], NeedsDataError) as error:
+    except (*_torch.NEEDS_DATA, NeedsDataError) as error:
         what = error.what if isinstance(error, NeedsDataError) else getattr(error, "func", "an op")
         raise untraceable(f"{what} needs the data", "Use torch.where, or jit the parts around it.", error) from error
 
@@ -118,9 +168,10 @@ class _Mode(_torch.TorchDispatchMode):
         self.tracer = tracer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if op.namespace in ("prim", "profiler"):
-            return op(*args, **kwargs or {})
-        return self.tracer.call(op, args, kwargs or {}, _run)
+        with profiled(None):
+            if op.namespace in ("prim", "profiler"):
+                return op(*args, **kwargs or {})
+            return self.tracer.call(op, args, kwargs or {}, _run)
 
 
 def _run(op: Any, args: tuple, kwargs: dict) -> Any:
@@ -128,10 +179,40 @@ def _run(op: Any, args: tuple, kwargs: dict) -> Any:
     return dispatch.execute(op, args, kwargs) if sharded else op(*args, **kwargs)
 
 
+class _Attributes(TorchFunctionMode):
+    """A stand-in has no gradient, and no data to replace. A sharded tensor says so itself, and a plain one cannot."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, fn: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        attribute = getattr(fn, "__self__", None)
+        if attribute is torch.Tensor.grad and not self.tracer.busy:
+            raise needs_data(".grad", ": a traced function cannot use it")
+        if attribute is torch.Tensor.data and fn.__name__ == "__set__" and not self.tracer.busy:
+            raise needs_data("setting .data", ": in a traced function, use copy_")
+        return fn(*args, **kwargs or {})
+
+
+class _Computed(torch.autograd.Function):
+    """Stands for the history of an input that is not a leaf, so that the function may write to it."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, meta: AbstractValue) -> torch.Tensor:
+        return abstract_tensor(meta)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad, None
+
+
 class _Input(NamedTuple):
     real: torch.Tensor
     stand_in: torch.Tensor
     value: Value
+    leaf: torch.Tensor | None  # where its gradient is taken
+    history: Any  # the stand-in's first `grad_fn`
 
 
 class _Tracer(observers.Observer):
@@ -143,6 +224,7 @@ class _Tracer(observers.Observer):
         self.scopes, self.describe = Scopes(), describe
         self.body: list[Apply] = []
         self.values: dict[int, tuple[torch.Tensor, Value]] = {}  # by a traced tensor's id, it and its latest value
+        self.tensors: dict[Value, torch.Tensor] = {}
         self.inputs: dict[int, _Input] = {}  # by the real tensor's id
         self.fixed: dict[int, _Input] = {}
         self.captures = Captures(self.stand_in)
@@ -155,21 +237,30 @@ class _Tracer(observers.Observer):
     def run(self, fn: Callable[..., Any], args: tuple, kwargs: dict) -> Trace:
         given, skeleton = trees.flatten((args, kwargs))
         metas = [self.describe(tensor) for tensor in given]  # this may refresh a view, which takes data
-        with without_data(self, plain=True) as self.stack, _torch.as_compiling(), _torch.without_cast_cache():
-            torch.default_generator.manual_seed(_SEED)
-            stand_ins = [self.stand_in(tensor, f"input {i}", metas[i]) for i, tensor in enumerate(given)]
-            arguments = trees.unflatten(skeleton, stand_ins)
-            try:
-                for value in (fn, *trees.constants(skeleton)):
-                    self.captures.add(value)
-                found = register_module_forward_pre_hook(lambda module, _: self.captures.add(module))
-                with found, self.scopes.following(), self.masks, _Mode(self):
+        roots = (fn, *trees.constants(skeleton), *_torch.global_module_hooks())
+        traced = None
+        try:
+            with without_data(self, plain=True) as self.stack, _torch.as_compiling(), _torch.without_cast_cache():
+                torch.default_generator.manual_seed(_SEED)
+                stand_ins = [self.stand_in(tensor, f"input {i}", metas[i]) for i, tensor in enumerate(given)]
+                arguments = trees.unflatten(skeleton, stand_ins)
+                with (
+                    self.captures.following(roots),
+                    self.scopes.following(),
+                    self.masks,
+                    _Attributes(self),
+                    _Mode(self),
+                ):
                     result = fn(*arguments[0], **arguments[1])
                     self._check(arguments, stand_ins, skeleton)
-                    assigned = self.captures.assignments(self.is_traced)
-                    return self._finish(result, assigned)
-            finally:
-                self.captures.restore(self.is_traced)
+                    traced = self._finish(result)
+            return traced
+        finally:
+            self.captures.finish(self.is_traced)
+            if traced is None:
+                self.captures.undo_effects()
+            for tensor, _ in self.values.values():
+                mark_escaped(tensor)
 
     def is_traced(self, value: Any) -> bool:
         return id(value) in self.values
@@ -182,11 +273,14 @@ class _Tracer(observers.Observer):
             with self._aside():
                 with _torch.without_modes(), observers.observing(alone=True):
                     meta = meta or self.describe(real)
-                tensor = abstract_tensor(meta)
+                tensor = leaf = abstract_tensor(meta).requires_grad_(real.requires_grad and not is_fixed)
+                if leaf.requires_grad and not real.is_leaf:
+                    with torch.enable_grad():
+                        tensor = _Computed.apply(leaf, meta)
                 tensor = padding.carry(real, tensor) if isinstance(meta, TensorMeta) else tensor
-                tensor.requires_grad_(real.requires_grad and not is_fixed)
             tensor._is_param = isinstance(real, nn.Parameter)
-            table[id(real)] = _Input(real, tensor, self._bind(tensor, name=name))
+            source = (real if is_fixed else leaf) if real.requires_grad else None
+            table[id(real)] = _Input(real, tensor, self._bind(tensor, name=name), source, tensor.grad_fn)
         return table[id(real)].stand_in
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
@@ -235,13 +329,14 @@ class _Tracer(observers.Observer):
         """Ops in the block are not traced."""
         before, self.busy = self.busy, True
         try:
-            yield
+            with profiled(None):
+                yield
         finally:
             self.busy = before
 
     def _bind(self, tensor: torch.Tensor, base: Value | None = None, name: str = "") -> Value:
         value = Value(tensor._local.meta if isinstance(tensor, ShardedTensor) else abstract_value(tensor), base, name)
-        self.values[id(tensor)] = tensor, value
+        self.values[id(tensor)], self.tensors[value] = (tensor, value), tensor
         return value
 
     def _value(self, tensor: torch.Tensor) -> Value:
@@ -250,6 +345,8 @@ class _Tracer(observers.Observer):
     def _traced(self, value: Any) -> Any:
         if isinstance(value, TensorMeta):
             return value.on(NO_DATA)
+        if isinstance(value, EscapedTensor):
+            raise escaped_error()
         if not self.is_traced(value) and value.requires_grad and (not value.is_leaf or _torch.count_hooks(value)):
             raise untraceable("a tensor with a history or hooks comes from outside the function", "Pass it in.")
         return self.stand_in(value, "a constant", is_fixed=True)
@@ -262,57 +359,113 @@ class _Tracer(observers.Observer):
 
     def _check(self, arguments: Any, stand_ins: list[torch.Tensor], skeleton: trees.Skeleton) -> None:
         now, shape = trees.flatten(arguments)
-        reshaped = any(row.stand_in.shape != row.real.shape for row in self.inputs.values())
-        if reshaped or shape != skeleton or any(map(operator.is_not, now, stand_ins)):
+        if shape != skeleton or any(map(operator.is_not, now, stand_ins)):
             raise untraceable("the function changes what an argument holds, such as a cache", "Return the new value.")
         if torch.initial_seed() != _SEED:
             raise untraceable("the function seeds the random generator", "Seed it before the call.")
+        given = {row.value for row in (*self.inputs.values(), *self.fixed.values())}
+        for step in self.body:
+            reshapes = torch.Tag.inplace_view in getattr(step.op, "tags", ())
+            if reshapes and (step.reads[0].memory in given or _torch.aten_name(step.op) == "set_"):
+                raise EagerOnlyError(f"it changes a tensor's shape or storage in place, at {step.scope.line}")
+        for row in self.inputs.values():
+            tensor = row.stand_in
+            unfrozen_or_frozen = tensor.is_leaf and tensor.requires_grad != row.real.requires_grad
+            if unfrozen_or_frozen or (row.history and tensor.is_leaf) or _torch.count_hooks(tensor):
+                raise EagerOnlyError(f"it changes whether {row.value.name} needs a gradient, or its hooks")
+        for row in self.fixed.values():
+            if not row.real.is_leaf:
+                row.real.detach_()  # the history is the trace's
+                raise EagerOnlyError("it writes a differentiable value to a tensor that it was not given")
 
-    def _finish(self, result: Any, assigned: list[tuple[Any, Any, torch.Tensor]]) -> Trace:
+    def _finish(self, result: Any) -> Trace:
+        with self._aside():
+            assigned = self.captures.assignments(self.is_traced)
         returned, skeleton = trees.flatten((result, [value for _, _, value in assigned]))
-        returned = [tensor if self.is_traced(tensor) else tensor.view_as(tensor) for tensor in returned]
+        returned = list(map(self._traced, returned))
         inputs = [*self.inputs.values(), *self.fixed.values()]
-        places = {id(row.stand_in): i for i, row in enumerate(inputs)}
-        outputs = list({id(tensor): tensor for tensor in returned if id(tensor) not in places}.values())
-        places |= {id(tensor): len(inputs) + i for i, tensor in enumerate(outputs)}
+        rewritten = [i for i, row in enumerate(inputs) if row.stand_in.grad_fn is not row.history]
+        outputs, views = self._outputs_and_views(returned, inputs, rewritten)
+        tensors = [*(row.stand_in for row in inputs), *outputs, *(tensor for tensor, _ in views)]
+        places = {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
         output_values = tuple(map(self._value, outputs))
-        sources = [row.stand_in for row in self.inputs.values()] + [row.real for row in self.fixed.values()]
         reached = _reached_from(outputs)
-        tangents, grads = self._backward(outputs, sources, reached)
+        inner = [i for i, output in enumerate(outputs) if reached.get(output.grad_fn, set()) - {i}]
+        read_inside = [places[id(outputs[i])] for i in inner]
+        read_inside += [places[id(tensor)] for tensor, _ in views if tensor.grad_fn in reached]
+        if any(tensor.retains_grad for tensor in tensors):
+            raise EagerOnlyError("it calls retain_grad() on an input or a result")
+        leaves = {i: row.leaf for i, row in enumerate(inputs) if row.leaf is not None}
+        tangents, grads, inner_grads = self._backward(outputs, leaves, inner, reached)
         if len(inputs) != len(self.inputs) + len(self.fixed):
             raise untraceable("its backward pass reads a tensor that its forward pass does not", "Pass it in.")
-        body = self.masks.without_repeats({*output_values, *grads.values()})
+        gradients = (*grads.values(), *inner_grads.values())
+        body = self.masks.without_repeats({*output_values, *gradients})
         by_leaf = {id(node.variable): found for node, found in reached.items() if hasattr(node, "variable")}
         return Trace(
             Program(tuple(row.value for row in inputs), tuple(s for s in body if not s.backward), output_values),
-            Program(tuple(tangents.values()), tuple(s for s in body if s.backward), tuple(grads.values())),
+            Program(tuple(tangents.values()), tuple(s for s in body if s.backward), gradients),
             differentiable=tuple(tangents),
             trained=tuple(grads),
-            feeds={i: by_leaf.get(id(tensor), set()) for i, tensor in enumerate(sources)},
+            inner=tuple(inner_grads),
+            feeds={i: by_leaf.get(id(leaf), set()) for i, leaf in leaves.items()},
             parameters=frozenset(row.value for row in inputs if isinstance(row.real, nn.Parameter)),
             captures=self.captures,
             fixed=tuple(row.real for row in self.fixed.values()),
+            rewritten={i: len(outputs) - len(rewritten) + n for n, i in enumerate(rewritten)},
+            views=tuple(view for _, view in views),
+            read_inside=tuple(read_inside),
             skeleton=skeleton,
             places=tuple(places[id(tensor)] for tensor in returned),
             assigned=tuple((home, key) for home, key, _ in assigned),
         )
 
+    def _outputs_and_views(
+        self, returned: list[torch.Tensor], inputs: list[_Input], rewritten: list[int]
+    ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, View]]]:
+        """The tensors that the program returns, with the `rewritten` inputs last; and the results taken from them."""
+        aliases, places = Aliases(self.body, self.tensors), {row.value: i for i, row in enumerate(inputs)}
+        sharing: dict[Value, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+        for tensor in returned:
+            sharing[aliases.owner(self._value(tensor))][id(tensor)] = tensor
+        outputs, views = [], []
+        for owner, tensors in sharing.items():
+            if owner not in places and len(tensors) == 1:
+                outputs += tensors.values()
+                continue
+            if owner not in places:
+                places[owner] = len(inputs) + len(outputs)
+                outputs.append(self.tensors[owner])
+            for tensor in tensors.values():
+                if tensor is not self.tensors[owner]:
+                    views.append((tensor, aliases.view(self._value(tensor), places[owner])))
+        return outputs + [inputs[i].stand_in for i in rewritten], views
+
     def _backward(
-        self, outputs: list[Any], inputs: list[Any], nodes: Iterable[Any]
-    ) -> tuple[dict[int, Value], dict[int, Value]]:
-        """The gradients of the outputs and of the inputs, by place. `nodes` are those of autograd's graph."""
-        live, wanted = ({i: t for i, t in enumerate(tensors) if t.requires_grad} for tensors in (outputs, inputs))
-        if not live or not wanted:
-            return {}, {}
+        self, outputs: list[Any], leaves: dict[int, torch.Tensor], inner: list[int], nodes: Iterable[Any]
+    ) -> tuple[dict[int, Value], dict[int, Value], dict[int, Value]]:
+        """The gradients that arrive, by output; those of the inputs' `leaves`; and those of the `inner` outputs."""
+        live = {i: output for i, output in enumerate(outputs) if output.requires_grad}
+        if not live:
+            return {}, {}, {}
         if any(_torch.function_of(node) is CheckpointFunction for node in nodes):
             raise untraceable("it has a reentrant checkpoint", "Pass use_reentrant=False.")
+        if any(output.grad_fn is None for output in live.values()) or not leaves:
+            raise EagerOnlyError("it makes a leaf that needs a gradient")
         self.in_backward = True
         with self._aside():
             tangents = [abstract_tensor(_dense(self._value(output).meta)) for output in live.values()]
         given = dict(zip(live, map(self._bind, tangents), strict=True))
-        with _torch.without_autocast():
-            found = _torch.grad_under_modes([*live.values()], [*wanted.values()], tangents)
-        return given, {i: self._value(grad) for i, grad in zip(wanted, found, strict=True) if grad is not None}
+        try:
+            with _torch.without_autocast():
+                wanted = [*leaves.values(), *(outputs[i] for i in inner)]
+                found = _torch.grad_under_modes([*live.values()], wanted, tangents)
+        except _torch.NEEDS_DATA:
+            raise
+        except RuntimeError as error:  # the caller may never differentiate the result that it comes from
+            raise EagerOnlyError(f"the backward pass from one of its results fails: {error}") from error
+        grads = {i: self._value(grad) for i, grad in zip(leaves, found, strict=False) if grad is not None}
+        return given, grads, dict(zip(inner, map(self._value, found[len(leaves) :]), strict=True))
 
 
 def _reached_from(outputs: list[torch.Tensor]) -> dict[Any, set[int]]:

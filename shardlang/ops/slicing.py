@@ -230,7 +230,9 @@ def _cat(tensors: list[torch.Tensor], dim: int = 0) -> Any:
     return _pasted(parts, shape, None)
 
 
-def _flip(x: ShardedTensor, dims: list[int]) -> ShardedTensor:
+def _flip(x: ShardedTensor, dims: list[int]) -> Any:
+    if not x.ndim:
+        return NotImplemented
     local = _settled(x, x._local.meta)
     layout, flipped = local.meta.layout, tuple(sorted(d % x.ndim for d in dims))
     meta = dense_meta(layout, x.device, local.meta.transport, x.stride())

@@ -54,7 +54,8 @@ class Result(NamedTuple):
         if tensor.layout != torch.strided:
             raise NotImplementedError("only the data gives a sparse tensor's size")
         offset = int(tensor.storage_offset()) * tensor.dtype.itemsize
-        return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, offset)
+        device = torch.device("cpu") if tensor.device.type == "cpu" else tensor.device  # a fake one keeps "cpu:0"
+        return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, device, offset)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -139,7 +140,7 @@ class Call:
             return self.op.infer(self)
         try:
             returned = fake_run(self.op, self.args, self.kwargs)
-        except _torch.NEEDS_DATA:
+        except (*_torch.NEEDS_DATA, NotImplementedError):
             return NotImplemented if _torch.schema(self.op).returns else None
         mask = self.get("output_mask")
         if mask and len(mask) == len(returned):  # backends differ on the gradients that nobody asked for
@@ -154,7 +155,12 @@ class Call:
 def fake_run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """What `fn` returns on one device. Layouts play no part in that, so calls that differ in them share it."""
     described = substitute((args, kwargs), Operand, lambda o: Result(o.shape, o.stride, o.dtype, o.device))
-    return _fake_run(fn, _ByText(repr(described), described), torch.get_default_dtype())
+    try:
+        return _fake_run(fn, _ByText(repr(described), described), torch.get_default_dtype())
+    except ZeroDivisionError:  # some shape functions divide by the size of an empty operand, and their kernels do not
+        with _torch.bare_kernels():
+            args, kwargs = substitute(described, Result, lambda like: _empty(like, like.device).zero_())
+            return substitute(fn(*args, **kwargs), torch.Tensor, Result.of)
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from shardlang import _torch
+from shardlang.core.errors import ShardingError, user_line
 from shardlang.rules.call import Result, leaves
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
@@ -59,3 +60,34 @@ def spare_generators(values: Any, stack: contextlib.ExitStack) -> None:
     for value in leaves(values):
         if isinstance(value, torch.Generator):
             stack.callback(value.set_state, value.get_state())
+
+
+class EscapedTensor(torch.Tensor):
+    """What a traced tensor becomes once its trace is over, so that a copy that someone kept is never taken for data."""
+
+    __torch_function__ = _torch.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise escaped_error()
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(ShardedTensor, name):
+            raise escaped_error()
+        raise AttributeError(name)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"EscapedTensor(shape={tuple(self.shape)})"
+
+
+def mark_escaped(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, ShardedTensor | _torch.FakeTensor):
+        vars(tensor).clear()
+        tensor.__class__ = EscapedTensor  # type: ignore[assignment]
+
+
+def escaped_error() -> ShardingError:
+    return ShardingError(
+        f"a tensor that jit traced is used at {user_line()}, after its trace. It has no data.\n"
+        "  The function kept it somewhere, such as in a cache or a list: return it instead, or make it outside."
+    )

@@ -1,0 +1,111 @@
+"""How a traced function's results share memory with its inputs and with each other.
+
+A jitted program is one autograd node, and PyTorch cannot see inside it. So the program returns only tensors that own
+their memory, and the sharing is made again afterwards, by ordinary ops. A result that is a view of an input or of
+another result is taken from that one. An input whose write autograd must know of is written to with `copy_`.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+import attrs
+import torch
+
+from shardlang import _torch
+from shardlang.core.errors import ShardingError
+from shardlang.graph.program import Apply, Value
+from shardlang.rules.schemas import is_view
+from shardlang.tensor.local_shards import LocalShards
+from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.write_through import current
+
+
+class EagerOnlyError(ShardingError):
+    """The function does what one autograd node cannot stand for. `jit` then runs it as it is."""
+
+
+@attrs.frozen(eq=False)
+class View:
+    """A result that is made from tensor `source`, counted among the inputs and then the program's outputs."""
+
+    source: int
+    steps: tuple[tuple[Apply, int], ...]  # each op, and which of its results is taken
+    detached: bool
+
+    def taken(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        tensor = tensors[self.source].detach() if self.detached else tensors[self.source]
+        for step, number in self.steps:
+            args, kwargs = step.arguments([tensor])
+            tensor = step.picked(step.op(*args, **kwargs))[number]
+        return tensor
+
+
+class Aliases:
+    """Questions about the tensors of a finished forward pass. `tensors` has the one that each value was made as."""
+
+    def __init__(self, body: Sequence[Apply], tensors: Mapping[Value, torch.Tensor]) -> None:
+        self._makers = {value: step for step in body for value in step.makes}
+        self._tensors = tensors
+        self._reshaped = {step.reads[0].memory for step in body if _reshapes_in_place(step)}
+
+    def owner(self, value: Value) -> Value:
+        """The value that made its memory. Autograd takes the result of an undeclared view for such a one."""
+        while value.base is not None and not _torch.is_undeclared_view(self._makers[value].op):
+            value = value.base
+        return value
+
+    def view(self, value: Value, source: int) -> View:
+        """How to take the value's tensor again from its owner's."""
+        tensor, owner = self._tensors[value], self.owner(value)
+        if owner.memory in self._reshaped:
+            raise EagerOnlyError("it changes the shape of a tensor in place, and returns a view of that")
+        steps, between = [], []
+        while value is not owner and value.base is not None:
+            step = self._makers[value]
+            if is_view(step.op):
+                steps.append((step, step.makes.index(value)))
+                between.append(self._tensors[value])
+            value = value.base
+        if tensor.requires_grad and not _is_plain_view(between, self._tensors[owner]):
+            raise EagerOnlyError("it returns a view whose gradient does not simply go to its base")
+        return View(source, tuple(reversed(steps)), not tensor.requires_grad)
+
+
+def share_memory(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> bool:
+    """Whether any of the `written` tensors shares its memory with another, also as a view that had to move."""
+    owners = list(map(_memory_of, tensors))
+    counts = collections.Counter(owners)
+    return any(tensors[i].numel() and counts[owners[i]] > 1 for i in written)
+
+
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same layout and strides, which autograd knows nothing of."""
+    if isinstance(tensor, ShardedTensor):
+        local = current(tensor._local)
+        return wrap(LocalShards(local.meta, list(map(private_copy, local.shards))))
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
+
+
+def _memory_of(tensor: torch.Tensor) -> Hashable:
+    if not isinstance(tensor, ShardedTensor):
+        return _torch.storage_id(tensor)
+    local = tensor._local
+    while local.write_through is not None:
+        local = local.write_through.source
+    return local.memory if local.plain is None else _torch.storage_id(local.plain)
+
+
+def _reshapes_in_place(step: Apply) -> bool:
+    return torch.Tag.inplace_view in getattr(step.op, "tags", ())
+
+
+def _is_plain_view(views: list[torch.Tensor], base: torch.Tensor) -> bool:
+    """Whether autograd sees these as just views of `base`: with no hook, cut or custom function among them."""
+    for view in views:
+        if _torch.base_of(view) is not base or view.grad_fn is None:
+            return False
+        if _torch.count_hooks(view) or _torch.function_of(view.grad_fn):
+            return False
+    return True

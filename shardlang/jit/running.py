@@ -1,0 +1,207 @@
+"""A compiled function: its programs, run as one autograd node."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from shardlang import _torch
+from shardlang.core.errors import ShardingError
+from shardlang.graph.nodes import relinked
+from shardlang.graph.program import Emit, Value
+from shardlang.jit import codegen
+from shardlang.jit.aliases import private_copy
+from shardlang.jit.lookahead import Planner
+from shardlang.jit.lowering import Constraints, Lowered
+from shardlang.jit.passes import overlap, spare_memory
+from shardlang.jit.tracing import Trace
+from shardlang.tensor import observers
+from shardlang.tensor.abstract import abstract_value
+from shardlang.tensor.gradients import reducer_of
+from shardlang.tensor.local_shards import LocalShards, TensorMeta
+from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.write_through import current, record_write
+
+
+def guard_of(tensor: torch.Tensor) -> Any:
+    """What a program assumes of a tensor."""
+    if isinstance(tensor, ShardedTensor):
+        local = tensor._local
+        return (local if local.write_through is None and local.reduced is None else current(local)).meta
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
+
+
+class _Stage:
+    """One program, ready to run."""
+
+    def __init__(self, lowered: Lowered, compiler: Any) -> None:
+        self.nodes, self.program = relinked(lowered.recorded()), overlap(lowered.program)
+        self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
+        self.read = {value.memory for step in self.program.body for value in step.reads}
+        self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
+
+    def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:
+        for observer in observers.active():
+            observer.replayed(self.nodes)
+        with _torch.below_autograd(), _torch.without_autocast():
+            return self.code(shards, emit)
+
+
+class Compiled:
+    """A function compiled for inputs of one kind. Its backward pass is compiled when it first runs."""
+
+    def __init__(self, trace: Trace, constraints: Constraints, compiler: Any) -> None:
+        self.trace, self._compiler = trace, compiler
+        self._planner = Planner(trace, [value.meta for value in trace.forward.inputs], constraints)
+        self.forward = _Stage(self._planner.forward, compiler)
+        self.backwards: dict[Any, tuple[_Stage, list[int]]] = {}
+        program, count = self.forward.program, len(trace.forward.outputs)
+        self._memories = [value.memory for value in program.inputs + program.outputs[:count]]
+        self._saved = [value.memory for value in program.outputs[count:]]
+        self._outputs = [(_real(v), self._memories.index(v.memory)) for v in program.outputs[:count]]
+        changed = trace.forward.written() | program.written()
+        written = {
+            i for i, pair in enumerate(zip(trace.forward.inputs, program.inputs, strict=True)) if changed & {*pair}
+        }
+        self.written = sorted(written | trace.rewritten.keys())
+        self.watched = self._holding(self._saved)  # the inputs and outputs that are also saved for backward
+
+    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The call's tensors, as `Trace` numbers them."""
+        trace = self.trace
+        if trace.differentiable:
+            outputs = _JittedCall.apply(self, inputs, *[inputs[i] for i in trace.trained])
+        else:
+            outputs = self.run_forward(inputs)[0]
+        tensors = [*inputs, *outputs]
+        for i, output in trace.rewritten.items():
+            inputs[i].copy_(outputs[output])
+        tensors += [view.taken(tensors) for view in trace.views]
+        if trace.read_inside:
+            node = outputs[trace.differentiable[0]].grad_fn
+            node.read_inside = [(i, weakref.ref(tensors[i]), _torch.version(tensors[i])) for i in trace.read_inside]
+        return tensors
+
+    def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+        """The outputs, and the values that backward needs."""
+        tensors = list(inputs)
+        for i in self.trace.rewritten:
+            tensors[i] = private_copy(tensors[i])
+        shards, at = self.forward(_shards(tensors)), 0
+        for meta, owner in self._outputs:
+            count = 1 if meta is None else len(meta.positions)
+            own, at = shards[at : at + count], at + count
+            base = getattr(tensors[owner], "_local", None) if owner < len(tensors) else None
+            tensors.append(wrap(LocalShards(meta, own, base and base.memory)) if meta else own[0].detach())
+        for i in self.written:
+            torch.autograd.graph.increment_version(tensors[i])
+            if isinstance(tensor := tensors[i], ShardedTensor):
+                record_write(current(tensor._local))
+        return tensors[len(inputs) :], shards[at:]
+
+    def backward_for(self, tangents: Sequence[Any], retained: tuple[int, ...]) -> tuple[_Stage, list[int]]:
+        """The program, and the inputs and outputs whose memory it reads."""
+        key = (retained, *[tangent if tangent is None else guard_of(tangent) for tangent in tangents])
+        if key not in self.backwards:
+            metas = {i: abstract_value(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
+            stage = _Stage(self._planner.backward(metas, retained), self._compiler)
+            pairs = zip(self._saved, stage.program.inputs, strict=False)
+            self.backwards[key] = stage, self._holding([saved for saved, value in pairs if value in stage.read])
+        return self.backwards[key]
+
+    def _holding(self, memories: Iterable[Value]) -> list[int]:
+        """The inputs and outputs that the caller could change these through."""
+        wanted = set(memories) - {self._memories[i] for i in self.trace.rewritten}
+        return [i for i, memory in enumerate(self._memories) if memory in wanted]
+
+
+class _JittedCall(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, compiled: Compiled, inputs: list[torch.Tensor], *trained: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        with torch.enable_grad():  # some kernels keep what their backward needs only then
+            outputs, ctx.saved = compiled.run_forward(inputs)
+        ctx.compiled, ctx.read_inside, trace = compiled, (), compiled.trace
+        ctx.leaves = {i: t for i, t in zip(trace.trained, trained, strict=True) if getattr(t, "_gradient", None)}
+        # An output would hold on to this node. Its detached alias does not, and has the same version counter.
+        watched = {i: inputs[i] if i < len(inputs) else outputs[i - len(inputs)].detach() for i in compiled.watched}
+        ctx.versions = {i: (tensor, _torch.version(tensor)) for i, tensor in watched.items()}
+        ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in trace.tangents])
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError(
+                "a jitted function has no second derivative: for create_graph=True, call it without jit"
+            )
+        if ctx.saved is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        trace, leaves, retained = ctx.compiled.trace, ctx.leaves, _retained(ctx)
+        stage, read = ctx.compiled.backward_for(tangents, tuple(retained))
+        for tensor, version in map(ctx.versions.get, read):
+            if _torch.version(tensor) != version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                    f"a jitted function's input or result of shape {tuple(tensor.shape)}"
+                )
+        shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
+        if not _torch.keeps_graph():
+            ctx.saved = ctx.versions = None
+        found: dict[int, Any] = {}
+        direct = _torch.fills_every_grad()
+
+        def emit(index: int, shards: list[torch.Tensor]) -> None:
+            """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
+            meta, leaf = stage.emitted[index], leaves.get(index)
+            if meta is None:
+                found[index] = shards[0]
+            elif direct and leaf is not None and leaf.requires_grad and not _torch.count_hooks(leaf):
+                reducer_of(leaf).accumulate(leaf, LocalShards(meta, shards))
+            else:
+                found[index] = wrap(LocalShards(meta, shards))
+
+        stage(shards, emit)
+        for i, output in retained.items():
+            if (whole := found.get(len(trace.forward.inputs) + i)) is not None:  # autograd has kept what arrived
+                rest = whole if tangents[i] is None else whole - tangents[i]
+                output.grad = rest if output.grad is None else output.grad + rest
+        return None, None, *map(found.get, trace.trained)
+
+
+def _retained(ctx: Any) -> dict[int, torch.Tensor]:
+    """The results that the function also read itself, and whose gradients the caller wants kept. By output."""
+    found, trace = {}, ctx.compiled.trace
+    for place, reference, version in ctx.read_inside:
+        tensor, output = reference(), place - len(trace.forward.inputs)
+        if tensor is None or _torch.version(tensor) != version:
+            continue
+        if _torch.count_hooks(tensor) or (tensor.retains_grad and output not in trace.inner):
+            raise ShardingError(
+                f"a hook or retain_grad() cannot see all the gradient of a jitted function's result of shape "
+                f"{tuple(tensor.shape)}, because the function also uses it.\n"
+                "  Jit the parts before and after that tensor by themselves."
+            )
+        if tensor.retains_grad:
+            found[output] = tensor
+    return found
+
+
+def _real(value: Value) -> Any:
+    return codegen.real(value.meta) if isinstance(value.meta, TensorMeta) else None
+
+
+def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    shards: list[torch.Tensor] = []
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            local = tensor._local
+            shards += (local if local.reduced is None else current(local)).shards
+        else:
+            shards.append(tensor)
+    return shards
