@@ -115,6 +115,7 @@ _ALIKE_ON_EVERY_DEVICE = """
     new_empty_strided embedding embedding_dense_backward nll_loss_forward nll_loss_backward
     _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
 """
+_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
 
 
@@ -144,10 +145,11 @@ def corrected(op: Any, args: tuple, returned: Any) -> Any:
     aten = torch.ops.aten
     if op is aten._scaled_dot_product_flash_attention_for_cpu.default and returned[0].dtype == torch.float64:
         return returned[0], returned[1].double()  # torch 2.11 makes the statistics float32
-    if op in (aten.native_layer_norm.default, aten.native_group_norm.default) and args[0].device.type == "cpu":
-        weights = [arg for arg in args[1:] if isinstance(arg, torch.Tensor)]
-        if weights:  # under autocast they are wider than the input, and the statistics take their dtype
-            return returned[0], *(statistic.to(weights[0].dtype) for statistic in returned[1:])
+    if aten_name(op).removesuffix("_backward") in _NORMS and args[0].device.type == "cpu":
+        # Under autocast the weights are wider than the input. All results but the first take their dtype.
+        widest = max((arg.dtype for arg in args if isinstance(arg, torch.Tensor)), key=lambda dtype: dtype.itemsize)
+        dtypes = (args[0].dtype, widest, widest)
+        return tuple(None if x is None else x.to(dtype) for x, dtype in zip(returned, dtypes, strict=True))
     if op is aten._scaled_dot_product_cudnn_attention.default and not args[4]:
         return returned[0], None, *returned[2:]  # without `compute_log_sumexp`, it makes none
     return returned
@@ -241,9 +243,21 @@ def fills_every_grad() -> bool:
 
 
 def count_hooks(tensor: torch.Tensor) -> int:
-    """The hooks on a tensor's gradient, other than that of `set_accumulate_hook`."""
-    after = tensor._post_accumulate_grad_hooks or ()
-    return len(tensor._backward_hooks or ()) + len(after) - (_OWN_HOOK in after)
+    """The hooks on a tensor's gradient, other than shardlang's own."""
+    before, after = tensor._backward_hooks or (), tensor._post_accumulate_grad_hooks or ()
+    return len(before) - (_OWN_HOOK in before) + len(after) - (_OWN_HOOK in after)
+
+
+def copy_hooks(old: Any, new: Any) -> None:
+    """Let the hooks on a leaf's gradient, and the handles that remove them, apply to another leaf."""
+    if old._backward_hooks:
+        old._backward_hooks.pop(_OWN_HOOK, None)
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        own = (new._post_accumulate_grad_hooks or {}).get(_OWN_HOOK)
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+        if own:
+            set_accumulate_hook(new, own)
 
 
 def set_accumulate_hook(leaf: Any, hook: Callable[[Any], None]) -> None:
@@ -251,10 +265,9 @@ def set_accumulate_hook(leaf: Any, hook: Callable[[Any], None]) -> None:
 
     The public call would not do after `swap_tensors`, which leaves the hooks of a leaf cut off from autograd.
     """
-    hooks = leaf._post_accumulate_grad_hooks or collections.OrderedDict()
-    hooks[_OWN_HOOK] = hook
-    hooks.move_to_end(_OWN_HOOK, last=False)
-    leaf._post_accumulate_grad_hooks = hooks
+    leaf._post_accumulate_grad_hooks = _with_own_hook(leaf._post_accumulate_grad_hooks, hook)
+    if leaf._backward_hooks:
+        leaf._backward_hooks = leaf._backward_hooks
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -289,8 +302,17 @@ def allow_foreach(kind: type) -> None:
     utilities.append(kind)  # type: ignore[arg-type]
 
 
-def has_hook(tensor: torch.Tensor, hook: Any) -> bool:
-    return hook in (tensor._backward_hooks or {}).values()
+def set_gradient_hook(leaf: Any, hook: Callable[[Any], Any]) -> None:
+    """Make `hook` the first to see the leaf's gradient."""
+    if _OWN_HOOK not in (leaf._backward_hooks or ()):
+        leaf._backward_hooks = _with_own_hook(leaf._backward_hooks, hook)
+
+
+def _with_own_hook(hooks: Any, hook: Any) -> Any:
+    hooks = collections.OrderedDict() if hooks is None else hooks
+    hooks[_OWN_HOOK] = hook
+    hooks.move_to_end(_OWN_HOOK, last=False)
+    return hooks
 
 
 def is_faking() -> bool:

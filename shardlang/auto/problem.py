@@ -177,7 +177,7 @@ class Variables:
 
 
 def _is_heavy(op: Any) -> bool:
-    return TABLE.lookup(op).flops is not None or neutral_name(op) in ("embedding", "embedding_dense_backward")
+    return TABLE.lookup(op).is_product or neutral_name(op) in ("embedding", "embedding_dense_backward")
 
 
 def _beside(kind: Kind, lead: int, layout: Layout) -> tuple[Layout, ...]:

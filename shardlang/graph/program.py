@@ -42,7 +42,7 @@ class Value:
     """A sharded or a plain tensor; or a random key or a bucket under way, which have no `meta`."""
 
     meta: Any  # an `AbstractValue`, or None
-    base: Value | None = None  # the value whose memory it may share
+    base: Value | None = None  # whose memory it may share: the first operand of a view, or of a write in place
     name: str = ""  # of a parameter or another input
 
     @property

@@ -28,7 +28,7 @@ class EagerOnlyError(ShardingError):
 
 @attrs.frozen(eq=False)
 class View:
-    """A result that is made from tensor `source`, counted among the inputs and then the program's outputs."""
+    """A result that is made from tensor `source`, counted as `Trace` counts a call's tensors."""
 
     source: int
     steps: tuple[tuple[Apply, int], ...]  # each op, and which of its results is taken
@@ -56,21 +56,25 @@ class Aliases:
             value = value.base
         return value
 
-    def view(self, value: Value, source: int) -> View:
-        """How to take the value's tensor again from its owner's."""
+    def view(self, value: Value, places: Mapping[int, int]) -> View:
+        """How to take the value's tensor again from the nearest that the caller has. Those have `places`, by id."""
         tensor, owner = self._tensors[value], self.owner(value)
         if owner.memory in self._reshaped:
             raise EagerOnlyError("it changes the shape of a tensor in place, and returns a view of that")
-        steps, between = [], []
+        steps: list[tuple[Apply, int]] = []
+        between, node = [], tensor.grad_fn
         while value is not owner and value.base is not None:
-            step = self._makers[value]
+            step, own = self._makers[value], self._tensors[value]
+            if steps and id(own) in places and node is not None and node is own.grad_fn:
+                break
             if is_view(step.op):
                 steps.append((step, step.makes.index(value)))
-                between.append(self._tensors[value])
+                between.append(own)
+                node = node.next_functions[0][0] if node and node.next_functions else None
             value = value.base
         if tensor.requires_grad and not _is_plain_view(between, self._tensors[owner]):
             raise EagerOnlyError("it returns a view whose gradient does not simply go to its base")
-        return View(source, tuple(reversed(steps)), not tensor.requires_grad)
+        return View(places[id(self._tensors[value])], tuple(reversed(steps)), not tensor.requires_grad)
 
 
 def share_memory(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> bool:

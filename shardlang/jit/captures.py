@@ -82,7 +82,7 @@ class Guards:
         if list(map(len, self._containers)) != self._lengths or not all(itertools.starmap(_equals, self._copies)):
             return None
         try:
-            now = list(map(operator.getitem, self._homes, self._keys))
+            now: list[Any] = list(map(operator.getitem, self._homes, self._keys))
         except (LookupError, AttributeError, ValueError):
             return None
         tensors, constants = now[: self._count], now[self._count :]
@@ -236,7 +236,7 @@ class Captures:
                     self._look(_Slots(cell), "cell_contents", "", name)
 
     def _add_attributes(self, value: Any, path: str) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, type | types.ModuleType):
             if _is_users(value):
                 self._add_named(vars(value), vars(value), path)

@@ -34,7 +34,7 @@ from shardlang.tensor.sharded import require_shards
 
 
 def real(meta: TensorMeta) -> TensorMeta:
-    """The form of a traced tensor when the program runs."""
+    """The meta of a traced tensor when the program runs."""
     return meta.on(checks.transport(meta.layout.mesh))
 
 

@@ -138,7 +138,7 @@ class Jitted:
         if second.first_difference(first):
             return first, False
         for place in second.captures.changed:
-            if isinstance(place.home, dict) and "training" in place.home:
+            if isinstance(place.before, int | float) and isinstance(place.home, dict) and "training" in place.home:
                 text = f"under jit, a module's forward changes {place.key} only while it is traced: make it a buffer"
                 warnings.warn(text, stacklevel=5)
         return second, True

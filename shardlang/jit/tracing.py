@@ -424,22 +424,22 @@ class _Tracer(observers.Observer):
         self, returned: list[torch.Tensor], inputs: list[_Input], rewritten: list[int]
     ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, View]]]:
         """The tensors that the program returns, with the `rewritten` inputs last; and the results taken from them."""
-        aliases, places = Aliases(self.body, self.tensors), {row.value: i for i, row in enumerate(inputs)}
+        aliases, given = Aliases(self.body, self.tensors), [row.stand_in for row in inputs]
         sharing: dict[Value, dict[int, torch.Tensor]] = collections.defaultdict(dict)
         for tensor in returned:
             sharing[aliases.owner(self._value(tensor))][id(tensor)] = tensor
-        outputs, views = [], []
+        outputs: list[torch.Tensor] = []
         for owner, tensors in sharing.items():
-            if owner not in places and len(tensors) == 1:
-                outputs += tensors.values()
-                continue
-            if owner not in places:
-                places[owner] = len(inputs) + len(outputs)
-                outputs.append(self.tensors[owner])
-            for tensor in tensors.values():
-                if tensor is not self.tensors[owner]:
-                    views.append((tensor, aliases.view(self._value(tensor), places[owner])))
-        return outputs + [inputs[i].stand_in for i in rewritten], views
+            if not any(owner is row.value for row in inputs):
+                outputs += tensors.values() if len(tensors) == 1 else [self.tensors[owner]]
+        outputs += [given[i] for i in rewritten]
+        places = {id(tensor): place for place, tensor in reversed(list(enumerate(given + outputs)))}
+        views, wanted = list[tuple[torch.Tensor, View]](), set(map(id, returned)) - places.keys()
+        for tensor, value in self.values.values():  # in the order of making, since one may be a view of another
+            if id(tensor) in wanted:
+                views.append((tensor, aliases.view(value, places)))
+                places[id(tensor)] = len(given) + len(outputs) + len(views) - 1
+        return outputs, views
 
     def _backward(
         self, outputs: list[Any], leaves: dict[int, torch.Tensor], inner: list[int], nodes: Iterable[Any]

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import nn
 
+from shardlang import _torch
 from shardlang.core.cuts import axes_of
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
@@ -17,6 +18,7 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.rules.traits import NO_TRAITS, Role, Traits
 from shardlang.tensor import checks
+from shardlang.tensor.gradients import gradient_meta
 from shardlang.tensor.local_shards import TensorMeta
 from shardlang.tensor.padding import pad_like, unpad
 from shardlang.tensor.placing import meta_for, redistribute
@@ -59,13 +61,22 @@ def shard_module(
         new: torch.Tensor = redistribute(old.detach(), metas[name], None if isinstance(old, ShardedTensor) else source)
         new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
         new.__dict__.update(own_attributes(old), _shardlang_name=name)
-        if isinstance(old, nn.Parameter) and old.grad is not None:
-            new.grad = old.grad
+        if isinstance(old, nn.Parameter):
+            _carry_gradient(old, new)
         for alias in aliases:
             path, _, attribute = alias.rpartition(".")
             setattr(module.get_submodule(path), attribute, new)
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
     return module
+
+
+def _carry_gradient(old: nn.Parameter, new: Any) -> None:
+    """Give a new parameter the old one's hooks, `grad_dtype` and gradient."""
+    _torch.copy_hooks(old, new)
+    if old.grad_dtype != old.dtype:
+        new.grad_dtype = old.grad_dtype
+    if old.grad is not None:
+        new.grad = redistribute(old.grad, gradient_meta(new, old.grad.dtype))
 
 
 def traits_of(

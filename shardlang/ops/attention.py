@@ -56,12 +56,12 @@ def _backward_flops(shapes: list[tuple[int, ...]]) -> float:
     return 2.5 * _flops(shapes[1:])
 
 
-@rule_for([f"_scaled_dot_product_{kernel}" for kernel in _KERNELS], flops=_flops)
+@rule_for([f"_scaled_dot_product_{kernel}" for kernel in _KERNELS], flops=_flops, is_product=True)
 def _forward_rule(call: Call) -> Rule:
     return _rule(call, [result.name for result in _torch.schema(call.op).returns])
 
 
-@rule_for([f"_scaled_dot_product_{kernel}_backward" for kernel in _KERNELS], flops=_backward_flops)
+@rule_for([f"_scaled_dot_product_{kernel}_backward" for kernel in _KERNELS], flops=_backward_flops, is_product=True)
 def _backward_rule(call: Call) -> Rule:
     return _rule(call, ["query", "key", "value", "attn_bias"])
 

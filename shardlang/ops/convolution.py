@@ -35,13 +35,13 @@ def _backward_flops(shapes: list[tuple[int, ...]]) -> float:
     return 4 * math.prod(grad) * math.prod(weight[1:])
 
 
-@rule_for("convolution", flops=_flops)
+@rule_for("convolution", flops=_flops, is_product=True)
 def _convolution_rule(call: Call) -> Rule:
     *operands, output = _terms(call)
     return Rule(spell(operands, [output]), added=(2,), local=_groups)
 
 
-@rule_for("convolution_backward", flops=_backward_flops)
+@rule_for("convolution_backward", flops=_backward_flops, is_product=True)
 def _convolution_backward_rule(call: Call) -> Rule:
     x, weight, bias, output = _terms(call)
     return Rule(spell([output, x, weight], [x, weight, bias]), local=_groups, kernel=_convolution_backward)

@@ -22,4 +22,7 @@ def _flops(shapes: list[tuple[int, ...]]) -> float:
     return 2 * math.prod(result) * left[-1]
 
 
-TABLE.define("mm _int_mm addmm bmm baddbmm", flops=_flops)
+TABLE.define("mm _int_mm addmm bmm baddbmm", flops=_flops, is_product=True)
+
+
+TABLE.define("addbmm", flops=lambda shapes: _flops(shapes) * shapes[1][0], is_product=True)

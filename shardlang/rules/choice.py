@@ -20,7 +20,7 @@ from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan
 from shardlang.rules.binding import Binding, Dims
 from shardlang.rules.call import Call, Operand, Result
-from shardlang.rules.costs import USUAL_HARDWARE, Work
+from shardlang.rules.costs import USUAL_HARDWARE
 from shardlang.rules.schemas import is_view
 from shardlang.rules.strategy import (
     Placement,
@@ -35,7 +35,7 @@ from shardlang.rules.strategy import (
 from shardlang.rules.table import TABLE
 from shardlang.rules.traits import NO_TRAITS, Origin, Phase, Role, Traits
 
-Homes: TypeAlias = tuple[str | None, ...]  # for each mesh axis, the index that it splits
+IndexByAxis: TypeAlias = tuple[str | None, ...]  # for each mesh axis, the index that it splits
 Want: TypeAlias = Layout | Operand | None  # a result's layout, or the tensor whose gradient it is
 
 # A weight's gather overlaps other work and an activation's move cannot, so that must be this many times cheaper.
@@ -48,13 +48,13 @@ def choose(binding: Binding, call: Call, wants: Sequence[Want] = (), in_place: b
     """`wants` are layouts that the results will be needed in. An op `in_place` writes to its first operand."""
     search = _Search(binding, call, wants, in_place)
     options = [search.options(axis) for axis in range(search.mesh.ndim)]
-    homes = search.cheapest(options)
-    best = search.placement(homes)
+    indices = search.cheapest(options)
+    best = search.placement(indices)
     if best is None:
-        best = search.placement((None,) * len(homes))
+        best = search.placement((None,) * len(indices))
     assert best is not None
     final = search.scattered_back(best)
-    moving = search.moving_the_activation(homes)
+    moving = search.moving_the_activation(indices)
     ends = search.wants or final
     if moving is not None and MARGIN * search.seconds(moving, ends) < search.seconds(best, ends):
         best, final = moving, moving.outputs if search.wants else final
@@ -68,10 +68,10 @@ class _Side:
         self.layout, self.role, self.origin = layout, traits.role, traits.origin
         self.indices = {index for dim in dims for index in dim}
         cuts = index_cuts(binding, dims, layout) if layout.split_axes else {}
-        self.claims = {axis: index for index, cut in cuts.items() if index in binding.free for axis in axes_of(cut)}
+        self.splits = {axis: index for index, cut in cuts.items() if index in binding.free for axis in axes_of(cut)}
         # The axes that split it in a way that the op cannot use. A dimension of size 1 is merely sent.
         long = (cut for cut, size in zip(layout.cuts, layout.shape, strict=True) if size > 1)
-        self.unusable = {axis for cut in long for axis in axes_of(cut)} - self.claims.keys()
+        self.unusable = {axis for cut in long for axis in axes_of(cut)} - self.splits.keys()
 
 
 class _Search:
@@ -100,7 +100,7 @@ class _Search:
         self.hints = hints_from(binding, terms, [side.layout for side in sides]) if self.used else {}
         self.stored: dict[int, str] = {}  # the storage axes over which a weight is gathered, with its own index
         self.kept: set[int] = set()  # the axes on which a weight stays, though an activation is split otherwise
-        self._placements: dict[Homes, Placement | None] = {}
+        self._placements: dict[IndexByAxis, Placement | None] = {}
 
     def _expected(self, operand: Operand) -> Layout:
         """The operand's layout, or the split that it stands in for."""
@@ -128,84 +128,78 @@ class _Search:
             return [None]
         anchor, target = self.binding.rule.anchor, self.operands[0]
         if anchor is not None:
-            return [self.operands[anchor].claims.get(axis)]
+            return [self.operands[anchor].splits.get(axis)]
         if not (self.in_place and target.role) and (by_role := self._by_role(axis)):
             return by_role
-        claims = _claims(self.operands, axis)
-        wishes = [side.claims.get(axis) for side in ([*self.wanted, target] if self.in_place else self.wanted)]
-        stuck = [side for side in self.operands if axis in side.unusable]
-        if stuck and not claims and all(side.role and axis in side.role.storage for side in stuck):
+        splits = _split_by(self.operands, axis)
+        preferred = [side.splits.get(axis) for side in ([*self.wanted, target] if self.in_place else self.wanted)]
+        must_move = [side for side in self.operands if axis in side.unusable]
+        if must_move and not splits and all(side.role and axis in side.role.storage for side in must_move):
             return [None]
-        if stuck or len(claims) > 1:
-            return list(dict.fromkeys([*claims, *wishes, None, *open_indices(self.binding)]))
-        return list(dict.fromkeys(claims + wishes)) or [None]
+        if must_move or len(splits) > 1:
+            return list(dict.fromkeys([*splits, *preferred, None, *open_indices(self.binding)]))
+        return list(dict.fromkeys(splits + preferred)) or [None]
 
     def _by_role(self, axis: int) -> list[str | None] | None:
-        theirs = _claims(self.activations, axis)
+        by_activations = _split_by(self.activations, axis)
         weight = next((side for side in self.weights if axis in side.layout.split_axes), None)
         if weight is None or not self.activations:
-            return self._without_a_split_weight(axis, theirs)
-        own = weight.claims.get(axis)
+            return self._without_a_split_weight(axis, by_activations)
+        own = weight.splits.get(axis)
         assert weight.role is not None
         if axis not in weight.role.storage:
-            if own is not None and set(theirs) - {own}:
+            if own is not None and set(by_activations) - {own}:
                 self.kept.add(axis)
             return None if own is None else [own]
-        if not theirs:
+        if not by_activations:
             small = SMALL_WEIGHT * math.prod(weight.layout.shape) * weight.layout.dtype.itemsize <= self._result_bytes
-            return [None] if small and not self._is_product else None
-        if theirs == [own] or len(theirs) > 1:
+            return [None] if small and not TABLE.lookup(self.call.op).is_product else None
+        if by_activations == [own] or len(by_activations) > 1:
             return None
-        if theirs[0] in weight.indices and all(theirs[0] in missing for missing in self.binding.missing):
+        if by_activations[0] in weight.indices and all(
+            by_activations[0] in missing for missing in self.binding.missing
+        ):
             return None  # they are summed over it, so the result could not keep the activation's split
         if own is not None:
             self.stored[axis] = own
-        return [theirs[0]]
+        return [by_activations[0]]
 
-    def _without_a_split_weight(self, axis: int, claims: list[str]) -> list[str | None] | None:
+    def _without_a_split_weight(self, axis: int, splits: list[str]) -> list[str | None] | None:
         """A weight's gradient is left pending. In a tensor-parallel block, an activation stays as the weight did."""
-        if len(claims) == 1 and any(side.role for side in self.wanted):
-            return [claims[0]]
-        inside = _claims([side for side in self.activations if side.origin and axis in side.origin.axes], axis)
-        others = [side for side in self.activations if side.claims.get(axis) not in (None, *inside)]
+        if len(splits) == 1 and any(side.role for side in self.wanted):
+            return [splits[0]]
+        inside = _split_by([side for side in self.activations if side.origin and axis in side.origin.axes], axis)
+        others = [side for side in self.activations if side.splits.get(axis) not in (None, *inside)]
         if len(inside) == 1 and others and not any(inside[0] in side.indices for side in others):
             self.kept.add(axis)
             return [inside[0]]
         return None
 
-    @functools.cached_property
-    def _is_product(self) -> bool:
-        whole = self.placement((None,) * self.mesh.ndim)
-        return whole is not None and self._work(whole).flops > 0
-
-    def _work(self, placement: Placement) -> Work:
-        return TABLE.lookup(self.call.op).work(placement.inputs + placement.outputs)
-
-    def cheapest(self, options: list[list[str | None]]) -> Homes:
+    def cheapest(self, options: list[list[str | None]]) -> IndexByAxis:
         """Start from the best way to leave one operand where it is, and improve one axis at a time."""
         if all(len(choices) == 1 for choices in options):
             return tuple(choices[0] for choices in options)
         starts = [
-            tuple(side.claims[a] if side.claims.get(a, "") in c else c[0] for a, c in enumerate(options))
+            tuple(side.splits[a] if side.splits.get(a, "") in c else c[0] for a, c in enumerate(options))
             for side in self.operands + self.wanted
         ]
         gathered = tuple(None if None in choices else choices[0] for choices in options)
-        order = functools.cache(lambda homes: self._order(self.placement(homes)))
+        order = functools.cache(lambda indices: self._order(self.placement(indices)))
         best = min([*starts, gathered], key=order)
         for axis, choices in enumerate(options):
-            best = min([best, *((*best[:axis], home, *best[axis + 1 :]) for home in choices)], key=order)
+            best = min([best, *((*best[:axis], choice, *best[axis + 1 :]) for choice in choices)], key=order)
         return best
 
-    def placement(self, homes: Homes) -> Placement | None:
+    def placement(self, indices: IndexByAxis) -> Placement | None:
         """The cheapest placement in which the axes split these indices; None if the op allows none."""
-        if homes not in self._placements:
-            split = [index for index in self.binding.free if index in homes]
-            axes = [tuple(axis for axis, home in enumerate(homes) if home == index) for index in split]
+        if indices not in self._placements:
+            split = [index for index in self.binding.free if index in indices]
+            axes = [tuple(axis for axis, choice in enumerate(indices) if choice == index) for index in split]
             cuts = [cut_options(self.binding, *pair, self.hints, self.mesh) for pair in zip(split, axes, strict=True)]
             ways = (place(self.binding, self.call, dict(zip(split, c, strict=True))) for c in itertools.product(*cuts))
             found = [first for way in ways if (first := next(filter(self._is_allowed, way), None))]
-            self._placements[homes] = found[0] if len(found) == 1 else min(found, key=self._order, default=None)
-        return self._placements[homes]
+            self._placements[indices] = found[0] if len(found) == 1 else min(found, key=self._order, default=None)
+        return self._placements[indices]
 
     def _is_allowed(self, placement: Placement) -> bool:
         anchor = self.binding.rule.anchor
@@ -220,7 +214,7 @@ class _Search:
         for result, end in itertools.zip_longest(placement.outputs, [given[0]] if self.in_place else ends):
             total += plan(result, end or result.with_pending(placement.inputs[0].pending, result.reduction)).seconds
         if not is_view(self.call.op):
-            total += USUAL_HARDWARE.seconds(self._work(placement))
+            total += USUAL_HARDWARE.seconds(TABLE.lookup(self.call.op).work(placement.inputs + placement.outputs))
         return total
 
     def _order(self, placement: Placement | None) -> tuple:
@@ -239,14 +233,14 @@ class _Search:
         known = isinstance(self.call.op, _torch.OpOverload) and isinstance(self.call.returned, Result)
         return known and not (self.in_place or is_view(self.call.op) or self.binding.rule.via)
 
-    def moving_the_activation(self, homes: Homes) -> Placement | None:
+    def moving_the_activation(self, indices: IndexByAxis) -> Placement | None:
         """The other way over storage axes, which is open to a lookup in a table and to a pass without gradients."""
         if not self.stored or not self._may_move_results:
             return None
         in_training = self.binding.rule.lookup and not any(side.role.tied for side in self.wanted if side.role)
         if not (in_training or self.call.phase is Phase.INFERENCE):
             return None
-        return self.placement(tuple(self.stored.get(axis, home) for axis, home in enumerate(homes)))
+        return self.placement(tuple(self.stored.get(axis, choice) for axis, choice in enumerate(indices)))
 
     def scattered_back(self, placement: Placement) -> tuple[Layout, ...]:
         """The results' layouts. In backward a sum stays pending for now, as more terms tend to join it."""
@@ -272,7 +266,7 @@ class _Search:
             if side.origin:
                 return side.origin
         for side, needed in zip(self.operands, placement.inputs, strict=True):
-            gathered = frozenset(axis for axis in self.kept & side.claims.keys() if axis not in needed.split_axes)
+            gathered = frozenset(axis for axis in self.kept & side.splits.keys() if axis not in needed.split_axes)
             if gathered and not side.role:
                 return Origin.of(side.layout, gathered)
         return None
@@ -295,5 +289,5 @@ def _as_indices(operand: Operand) -> Operand:
     return Operand(operand.layout.without(role.storage), operand.stride, operand.device) if role else operand
 
 
-def _claims(sides: Iterable[_Side], axis: int) -> list[str]:
-    return list(dict.fromkeys(side.claims[axis] for side in sides if axis in side.claims))
+def _split_by(sides: Iterable[_Side], axis: int) -> list[str]:
+    return list(dict.fromkeys(side.splits[axis] for side in sides if axis in side.splits))

@@ -46,6 +46,8 @@ class Definition:
     """Whether calls that differ only in the values of their numbers can share a decision."""
     flops: Callable[[list[tuple[int, ...]]], float] | None = None
     """Its arithmetic, from the local shapes of its operands and then its results. None if that is negligible."""
+    is_product: bool = False
+    """Whether it is like a matrix product: too costly to repeat on every rank, and worth a strategy of its own."""
     traffic: Callable[[Sequence[Layout]], int] = all_bytes
     """The bytes that it reads and writes, from the layouts of the same tensors."""
     determinism: Callable[[Call], Determinism] = lambda call: Determinism.ALWAYS

@@ -25,7 +25,7 @@ from shardlang.plans.steps import Plan
 from shardlang.rules.binding import Binding, bind
 from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, substitute
 from shardlang.rules.choice import Want, choose
-from shardlang.rules.schemas import functional_twin, is_view, out_names, written_names
+from shardlang.rules.schemas import functional_twin, is_view, out_names, written_leaves, written_names
 from shardlang.rules.signature import Rule
 from shardlang.rules.strategy import Strategy, gathering
 from shardlang.rules.table import TABLE
@@ -49,8 +49,9 @@ def decide(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any], wants: S
     plain = tuple(i for i, operand in enumerate(operands) if not isinstance(operand, LocalShards))
     if not _depends_on_phase(call):
         return _decide(call, plain, wants)
-    in_phase = functools.cache(lambda phase: _decide(attrs.evolve(call, phase=phase), plain, wants))
-    return lambda *given: in_phase(observers.phase())(*given)
+    # Such as a product with a split weight, which moves the other operand only where no backward pass follows.
+    decision_in = functools.cache(lambda phase: _decide(attrs.evolve(call, phase=phase), plain, wants))
+    return lambda *given: decision_in(observers.phase())(*given)
 
 
 def _depends_on_phase(call: Call) -> bool:
@@ -63,7 +64,7 @@ def _depends_on_phase(call: Call) -> bool:
 def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decision:
     op, definition, twin = call.op, TABLE.lookup(call.op), functional_twin(call.op)
     if definition.strategy is not None:
-        return LocalRun(call, definition.strategy(call), plain)
+        return _counting_writes(op, LocalRun(call, definition.strategy(call), plain))
     if definition.rule is None and _torch.is_composite(op):
         return _calling(_torch.composite(op))
     if twin is not None and (out_names(op) or torch.Tag.nondeterministic_seeded in op.tags):
@@ -164,7 +165,7 @@ def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
         return casting if not first.layout.pending and first.device == call.results[0].device else decision
     shrinks = math.prod(strategy.results[0].shape) < math.prod(first.shape) and not is_view(call.op)
     looks_up = strategy.placement is not None and strategy.placement.binding.rule.lookup
-    return reducing if looks_up or (shrinks and TABLE.lookup(call.op).flops is None) else decision
+    return reducing if looks_up or (shrinks and not TABLE.lookup(call.op).is_product) else decision
 
 
 def _like_its_value(call: Call, usual: Decision, toward: Callable[[TensorMeta], Decision]) -> Decision:
@@ -176,6 +177,17 @@ def _like_its_value(call: Call, usual: Decision, toward: Callable[[TensorMeta], 
         return (usual if meta is None else toward(meta))(*given)
 
     return decision
+
+
+def _counting_writes(op: Any, decision: Decision) -> Decision:
+    """PyTorch leaves it to the kernel to raise the versions of a list of tensors, and a shard's kernel cannot."""
+
+    def counting(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        result = decision(args, kwargs, operands, scalars)
+        torch.autograd.graph.increment_version([t for t in written_leaves(op, args, kwargs) if t is not None])
+        return result
+
+    return counting if written_names(op) else decision
 
 
 def _calling(fn: Callable[..., Any]) -> Decision:

@@ -59,7 +59,7 @@ def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
         if local and is_current and definition.implementation is None:
             if op is _DETACH and local.plain is None:
                 return wrap(local.alias())
-            if decision := DECISIONS.get((definition, (), local.meta)):
+            if decision := DECISIONS.get((definition, (), local.meta)):  # the key that `execute` would make
                 return decision(args, kwargs, [local], [])
     return execute(op, args, kwargs)
 
@@ -127,7 +127,10 @@ def _scan(values: Any, key: list[Any], operands: list[Any], scalars: list[Any] |
             operands.append(local)
         elif kind in _NUMBERS:
             key.append(kind)
-            (key if scalars is None else scalars).append(value if value or scalars is not None else repr(value))
+            if scalars is not None:
+                scalars.append(value)
+            else:
+                key.append(value or repr(value))  # -0.0 equals 0.0
         elif kind is list or kind is tuple:
             key.append(len(value))
             _scan(value, key, operands, scalars)
@@ -163,8 +166,8 @@ def guard_plain(values: Iterable[Any]) -> None:
             if node is not None:
                 if not node.metadata.get("shardlang"):
                     node.metadata["shardlang"] = node.register_prehook(lambda grads: tuple(map(_plain, grads)))
-            elif not _torch.has_hook(value, _plain):
-                value.register_hook(_plain)
+            else:
+                _torch.set_gradient_hook(value, _plain)
 
 
 @unserializable_hook

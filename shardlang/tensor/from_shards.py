@@ -31,7 +31,7 @@ from shardlang.tensor.actions import allocate, start
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
 from shardlang.tensor.placing import redistribute
-from shardlang.tensor.sharded import ShardedTensor, require_shards, wrap
+from shardlang.tensor.sharded import ShardedTensor, is_differentiated, require_shards, wrap
 from shardlang.tensor.write_through import refreshed
 
 MAX_BOXES = 1 << 14
@@ -66,7 +66,7 @@ def from_local(
 def to_shards(tensor: ShardedTensor) -> list[torch.Tensor]:
     if tensor._local.meta.transport is NO_DATA:
         require_shards(tensor._local.meta, ".shards")
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if is_differentiated(tensor):
         return list(_TakeApart.apply(tensor))
     return _shards(tensor)
 

@@ -29,7 +29,7 @@ from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta
 from shardlang.tensor.placing import redistribute
 from shardlang.tensor.sharded import ShardedTensor, local_of, wrap
-from shardlang.tensor.write_through import current
+from shardlang.tensor.write_through import current, write_through_copy
 
 IN_FLIGHT_BYTES = 32 << 20  # unreduced gradients under way take at most this much, unless there is only one bucket
 _DEFERRING = "shardlang.deferring"
@@ -212,9 +212,11 @@ def read(tensor: ShardedTensor) -> torch.Tensor | None:
 
 
 def write(tensor: ShardedTensor, grad: torch.Tensor | None) -> None:
+    if observers.tracing():
+        raise needs_data(".grad", ": a traced function cannot set it")
     _pytorch_grad.__set__(tensor, grad)  # PyTorch checks its shape, dtype and device
     if grad is not None and not _is_in_layout(tensor, grad):
-        grad = _in_layout(tensor, grad)
+        grad = _in_layout(tensor, grad) if grad.requires_grad else _view_in_layout(tensor, grad)
     gradient = tensor._gradient
     if grad is not None:
         _pytorch_grad.__set__(tensor, grad if gradient is None else None)
@@ -250,6 +252,13 @@ def _differ_only_in_traits(first: TensorMeta, second: TensorMeta) -> bool:
 
 def _is_in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> bool:
     return isinstance(grad, ShardedTensor) and grad.sharding == gradient_meta(tensor, grad.dtype).layout
+
+
+def _view_in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> torch.Tensor:
+    """A given gradient may be part of a larger buffer, so it stays in step with the one in the tensor's layout."""
+    meta = gradient_meta(tensor, grad.dtype)
+    given = current(local_of(grad.to_dense(), meta))
+    return wrap(write_through_copy(given, plan(given.meta.layout, meta.layout)))
 
 
 def _in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> torch.Tensor:

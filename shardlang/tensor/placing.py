@@ -20,7 +20,7 @@ from shardlang.tensor import checks, observers, padding
 from shardlang.tensor.actions import move
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
-from shardlang.tensor.sharded import ShardedTensor, replicated_shards, require_shards, wrap
+from shardlang.tensor.sharded import ShardedTensor, is_differentiated, replicated_shards, require_shards, wrap
 from shardlang.tensor.write_through import current, write_through_copy
 
 
@@ -73,12 +73,12 @@ def _meta(
 
 def redistribute(tensor: torch.Tensor, meta: TensorMeta, source: int | None = None) -> ShardedTensor:
     """`tensor` in `meta`, unchecked."""
-    move_it = _Redistribute.apply if tensor.requires_grad and torch.is_grad_enabled() else reshard
+    move_it = _Redistribute.apply if is_differentiated(tensor) else reshard
     return padding.carry(tensor, move_it(padding.bare(tensor).resolve_conj().resolve_neg(), meta, source))
 
 
 def full(tensor: ShardedTensor) -> torch.Tensor:
-    gather_it = _Full.apply if tensor.requires_grad and torch.is_grad_enabled() else gather
+    gather_it = _Full.apply if is_differentiated(tensor) else gather
     return padding.carry(tensor, gather_it(tensor))
 
 
@@ -132,7 +132,7 @@ class _Redistribute(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        tensor = inputs[0]
+        tensor, ctx.target, ctx.source = inputs
         ctx.meta, ctx.device = tensor._local.meta if isinstance(tensor, ShardedTensor) else None, tensor.device
 
     @staticmethod
@@ -140,6 +140,10 @@ class _Redistribute(torch.autograd.Function):
         if ctx.meta is None:
             return (full(grad) if isinstance(grad, ShardedTensor) else grad).to(ctx.device), None, None
         return _as_gradient_of(ctx.meta, grad), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> ShardedTensor:
+        return redistribute(tangents[0], ctx.target, ctx.source)
 
 
 class _Full(torch.autograd.Function):
@@ -154,6 +158,10 @@ class _Full(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         return _as_gradient_of(ctx.meta, grad)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
+        return full(tangents[0]) if isinstance(tangents[0], ShardedTensor) else tangents[0]
 
 
 def _as_gradient_of(meta: TensorMeta, grad: torch.Tensor) -> ShardedTensor:

@@ -200,6 +200,11 @@ def replicated_shards(tensor: torch.Tensor, meta: TensorMeta) -> LocalShards:
     return local
 
 
+def is_differentiated(tensor: torch.Tensor) -> bool:
+    """Whether autograd must see an op on it, for its gradient or for its tangent."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or _torch.in_forward_mode()
+
+
 def require_shards(meta: TensorMeta, what: str) -> None:
     if not meta.positions:
         raise needs_data(

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
@@ -41,7 +42,7 @@ def record_write(local: LocalShards) -> None:
     if (link := local.write_through) is not None:
         link.push(link.copy, link.source)
         record_write(link.source)
-        link.seen = link.source.memory.version
+        link.seen = _version(link.source)
 
 
 def link_to_source(
@@ -51,7 +52,7 @@ def link_to_source(
     push: Callable[[LocalShards, LocalShards], object],
 ) -> LocalShards:
     """Make `copy`, which has just been filled from `source`, stand for it."""
-    copy.write_through = WriteThrough(copy.alias(), source.alias(), pull, push, source.memory.version)
+    copy.write_through = WriteThrough(copy.alias(), source.alias(), pull, push, _version(source))
     copy.offset += source.offset
     return copy
 
@@ -78,11 +79,16 @@ def view_in_layout(local: LocalShards, layout: Layout) -> LocalShards:
     return write_through_copy(local, plan) if plan.steps else local.alias(local.meta.with_layout(layout))
 
 
+def _version(source: LocalShards) -> int:
+    """A plain tensor is written to without dispatch, but PyTorch counts that."""
+    return source.memory.version + (0 if source.plain is None else _torch.version(source.plain))
+
+
 def _refresh(link: WriteThrough) -> None:
     source = refreshed(link.source)
-    if link.seen != source.memory.version:
+    if link.seen != _version(source):
         link.pull(link.copy, source)
-        link.seen = source.memory.version
+        link.seen = _version(source)
         link.copy.memory.version += 1
 
 

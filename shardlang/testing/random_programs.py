@@ -44,11 +44,12 @@ class RandomProgram:
 
     def run(self, mesh: Mesh | None = None, wrap: Callable[[Any], Any] = lambda fn: fn) -> dict[str, Any]:
         """Its inputs and results at the end, and their gradients. Without `mesh`, on plain tensors."""
-        scope = _scope(self.seed, mesh) | {"wrap": wrap}
+        scope = _scope(self.seed, mesh)
+        scope["wrap"] = wrap
         exec(compile(repr(self), f"<program {self.seed}>", "exec"), scope)
         found = {name: value for name, value in scope.items() if re.fullmatch("[axy][0-9]", name)}
         grads = {f"{name}.grad": x.grad for name, x in found.items() if x.is_leaf or x.retains_grad}
-        return {name: whole(value) for name, value in (found | grads).items()}
+        return {name: None if x is None else whole(x.detach()) for name, x in (found | grads).items()}
 
 
 def random_program(seed: int, mesh_shape: Sequence[int] = (2, 2)) -> RandomProgram:

@@ -223,13 +223,13 @@ def test_what_is_known_of_a_tensor_is_its_value(steps):
             exact(found.values[places], expected)
 
 
-def test_a_tensor_is_unknown_once_another_shares_its_memory():
+def test_a_mask_is_written_through_a_tensor_that_was_set_to_it():
     def program():
         torch.empty(0, dtype=torch.bool).set_(mask := lower()).fill_(True)
         return mask
 
-    traced = trace(program, (), {})
-    assert Constants(traced.forward.body).pattern(traced.forward.outputs[0]) is None
+    with pytest.warns(sl.FallbackWarning, match="storage"):
+        assert sl.jit(program)().all()
 
 
 class Negated(torch.autograd.Function):

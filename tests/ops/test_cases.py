@@ -1,5 +1,7 @@
 """Small inputs that sharding libraries get wrong."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,3 +126,24 @@ def test_a_slice_of_one_matrix_has_strides_that_lapack_can_read():
     matrices, vectors, mesh = torch.randn(2, 2, 5, 5).double(), torch.randn(2, 2, 5, 1).double(), sl.Mesh((2, 3))
     factors = torch.linalg.lu_factor(sl.shard(matrices, "RS0RR", mesh))
     same(torch.linalg.lu_solve(*factors, sl.shard(vectors, "S0S1RR", mesh)), torch.linalg.solve(matrices, vectors))
+
+
+def test_a_scalar_flips_and_an_empty_batch_has_a_gradient():
+    mesh = sl.Mesh((2, 2))
+    same(sl.ones((4,), "S0", mesh).sum().flip(0), torch.tensor(4.0))
+    empty = sl.zeros((0, 3), "S0R", mesh, requires_grad=True)
+    torch.nn.functional.mse_loss(empty, torch.zeros(0, 3)).backward()
+    same(empty.grad, torch.zeros(0, 3))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, sl.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm(4), torch.nn.GroupNorm(2, 4), torch.nn.BatchNorm1d(4)], ids=repr)
+def test_a_norm_after_a_product_under_autocast_on_a_numbered_cpu(norm, wrap):
+    plain, x, mesh = torch.nn.Sequential(torch.nn.Linear(4, 4), copy.deepcopy(norm)), torch.randn(6, 4), sl.Mesh((2, 2))
+    model, found = sl.shard_module(copy.deepcopy(plain), {"0.weight": "RS1"}, mesh).to("cpu:0"), []
+    for run, module in ((plain, plain), (wrap(model), model)):
+        with torch.autocast("cpu"):
+            out = run(x)
+        (out * x).sum().backward()
+        found.append((out, module[1].weight.grad))
+    same(*found, rtol=0.1, atol=0.1)
