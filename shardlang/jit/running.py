@@ -79,7 +79,8 @@ class Compiled:
         tensors = [*inputs, *outputs]
         for i, output in trace.rewritten.items():
             inputs[i].copy_(outputs[output])
-        tensors += [view.taken(tensors) for view in trace.views]
+        for view in trace.views:
+            tensors.append(view.taken(tensors))
         if trace.read_inside:
             node = outputs[trace.differentiable[0]].grad_fn
             node.read_inside = [(i, weakref.ref(tensors[i]), _torch.version(tensors[i])) for i in trace.read_inside]

@@ -435,7 +435,7 @@ class _Tracer(observers.Observer):
         outputs += [given[i] for i in rewritten]
         places = {id(tensor): place for place, tensor in reversed(list(enumerate(given + outputs)))}
         views, wanted = list[tuple[torch.Tensor, View]](), set(map(id, returned)) - places.keys()
-        for tensor, value in self.values.values():  # in the order of making, since one may be a view of another
+        for tensor, value in list(self.values.values()):  # in the order of making, since one may be a view of another
             if id(tensor) in wanted:
                 views.append((tensor, aliases.view(value, places)))
                 places[id(tensor)] = len(given) + len(outputs) + len(views) - 1

@@ -197,7 +197,7 @@ class _Writer:
 
     def _compute(self) -> str:
         (x, tensor, dim), (y, _, _), chance = self._pick(), self._pick(), self.chance
-        if tensor.requires_grad and x[0] == "v" and chance.random() < 0.08:
+        if x[0] == "v" and chance.random() < 0.08 and tensor.grad_fn is not None:
             return f"{x}.register_hook(lambda grad: grad if grad is None else grad * 2)"
         indices = [chance.randrange(max(len(tensor), 1)) for _ in range(3)] if tensor.ndim else []
         ways = [
