@@ -17,6 +17,7 @@ import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ _SECTIONS = ("specs", "inputs", "outputs", "nodes", "estimate")
 _HEADERS = {"1": ("mesh", "ranks", "links"), "2": ("mesh", "ranks", "links", "fully_sharded")}  # by format
 _NO_AXES = "()"
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
+_FOREIGN_COMMENT = re.compile(rf"""{_QUOTED}|'[^']*'|(^(?:;|--|%|<!--)(?=.*\w)|(?<![\w.*])(?://|/\*))""")
 _LINE = re.compile(rf"({_QUOTED}|'[^']*'|[^=:,;\t{{]+)\s*[=:,;\t](.*)|(\S+)\s+(.*)")
 
 
@@ -114,6 +116,9 @@ def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
     if figures:
         with _at(source, _first_line(figures)):
             fields |= _estimate({name: entry.value for name, entry in figures.items()}, mesh)
+    if not any(sections.values()):
+        advice = "write lines like  *.weight = S0R"
+        warnings.warn(f"{source} has no specs, so everything will be replicated: {advice}", stacklevel=3)
     return fields
 
 
@@ -125,7 +130,7 @@ class _Entry(NamedTuple):
 def _sections(text: str, source: str) -> dict[str, dict[str, _Entry]]:
     sections: dict[str, dict[str, _Entry]] = {"specs": {}, "header": {}}
     section, keys = "specs", _HEADERS["1"]
-    for number, line in _lines(text):
+    for number, line in _lines(text, source):
         with _at(source, number):
             if version := re.fullmatch(r"shardlang\s+solution\s+(\S+)", line, re.I):
                 if version[1] not in _HEADERS:
@@ -167,14 +172,27 @@ def _at(source: str, number: int) -> Iterator[None]:
         ) from None
 
 
-def _lines(text: str) -> list[tuple[int, str]]:
+def _lines(text: str, source: str) -> list[tuple[int, str]]:
     """Without comments, or the braces and commas of a dict in JSON or Python."""
-    if text.lstrip().startswith("{"):
-        text = re.sub(
-            r"""(?<=["'])[ \t]*,[ \t]*(?=["'][^\s,:])""", "\n", text.strip().removeprefix("{").removesuffix("}")
-        )
-    lines = (re.sub(rf"({_QUOTED})|(?:^|\s)#.*", r"\1", line).strip().rstrip(",;") for line in text.splitlines())
-    return [(number, line) for number, line in enumerate(lines, 1) if line not in ("", "{", "}")]
+    lines = [re.sub(rf"({_QUOTED})|(?:^|\s)#.*", r"\1", line).strip() for line in text.splitlines()]
+    for number, line in enumerate(lines, 1):
+        if mark := next(filter(None, _FOREIGN_COMMENT.findall(line)), None):
+            raise ShardingError(
+                f"{source}, line {number}: a comment cannot start with {mark}: delete it, or start it with #"
+            )
+    entries = [(number, line) for number, line in enumerate(lines, 1) if line]
+    if entries and entries[0][1].startswith("{"):
+        if any(re.search(r'"\s*:\s*\{', line) for _, line in entries):
+            raise ShardingError(
+                f'{source} is nested JSON, as a report is, and not a dict like {{"*.weight": "S0R"}}: '
+                "flatten it, or save the solution under a name that does not end in .json"
+            )
+        entries[0] = entries[0][0], entries[0][1].removeprefix("{")
+        entries[-1] = entries[-1][0], entries[-1][1].removesuffix("}")
+        comma = r"""(?<=["'])[ \t]*,[ \t]*(?=["'][^\s,:])"""
+        entries = [(number, part) for number, line in entries for part in re.split(comma, line)]
+    entries = [(number, line.strip().rstrip(",;")) for number, line in entries]
+    return [(number, line) for number, line in entries if line not in ("", "{", "}")]
 
 
 def _unquoted(text: str) -> str:

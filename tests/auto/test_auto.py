@@ -188,11 +188,19 @@ def test_pins_hold_and_a_saved_solution_runs(tmp_path):
         "*.weight,S0R\r\n*.bias,S1\r\n",
         "\ufeff*.weight;S0R\n*.bias;S1",
         '# a note\n{\n  "*.weight": "S0R",\n  "*.bias": "S1"\n}',
+        '# a note\n{"*.weight": "S0R", "*.bias": "S1"}  # see http://a // b',
     ],
 )
 def test_spec_files_as_people_write_them(text, tmp_path):
     (tmp_path / "specs").write_text(text, "utf-8")
     assert sl.Solution.load(tmp_path / "specs", MESH).specs == {"*.weight": "S0R", "*.bias": "S1"}
+
+
+@pytest.mark.parametrize("text", ["", "# a note\n", "{}", "shardlang solution 1\nmesh = 2x2\n[specs]"])
+def test_a_file_with_no_specs_is_warned_of(text, tmp_path):
+    (tmp_path / "specs").write_text(text)
+    with pytest.warns(UserWarning, match="no specs, so everything will be replicated"):
+        assert not sl.Solution.load(tmp_path / "specs", MESH).specs
 
 
 def test_a_comma_inside_a_spec_does_not_part_the_line(tmp_path):
@@ -210,8 +218,12 @@ def test_a_comma_inside_a_spec_does_not_part_the_line(tmp_path):
         (b"[estimate]\npeak = 3", "missing or malformed"),
         ("a = S0".encode("utf-16"), "UTF-8"),
         (b"#" * (9 << 20), "larger than"),
+        (b'\n{\n  // a note\n  "a": "S0"\n}', "line 3: a comment cannot start with //"),
+        (b'{"a": "S0", /* a note */ "b": "S1"}', r"comment cannot start with /\*"),
+        (b"; S0", "comment cannot start with ;"),
+        (b'{"specs": {"a": "S0"}}', "nested JSON"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_with_the_cause(data, cause, tmp_path):
     (tmp_path / "specs").write_bytes(data)
