@@ -3,10 +3,11 @@
 import copy
 import importlib
 import json
+import types
 
 import pytest
 import torch
-from helpers import ROOT, exact, same
+from helpers import ROOT, exact, numbered, same
 from torch import nn
 
 import shardlang as sl
@@ -35,6 +36,22 @@ def test_a_solution_file_of_version_2_keeps_its_storage_axes():
     plain, x = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(16, 8)
     same(solution.apply(copy.deepcopy(plain))(x), plain(x))
     assert (solution.mesh, solution.fully_sharded) == (MESH, (0,))
+
+
+def test_a_safetensors_file_with_checksums_of_version_1_opens_and_is_checked(tmp_path):
+    state = {"x": sl.zeros((5, 12), "S0S1", MESH), "mask": torch.zeros(3, dtype=torch.bool)}
+    sl.load(state, DATA / "checksums-1.safetensors")
+    exact(state, {"x": numbered((5, 12)), "mask": torch.ones(3, dtype=torch.bool)})
+    (tmp_path / "x.safetensors").write_bytes((DATA / "checksums-1.safetensors").read_bytes()[:-1] + b"\0")
+    with pytest.raises(sl.ShardingError, match="checksum does not match"):
+        sl.load(state, tmp_path)
+
+
+def test_a_checkpoint_that_describes_its_containers_restores_them():
+    found = {}
+    reader = types.SimpleNamespace(state_dict=dict, load_state_dict=found.update)
+    sl.load({"reader": reader}, DATA / "checkpoint-1-containers")
+    assert found == {"positions": {3: 40, "4": {}}}
 
 
 def test_a_pickled_module_keeps_its_state_dict_hooks():

@@ -48,29 +48,31 @@ class Coordinator:
     def is_first(self) -> bool:
         return self.rank == self.ranks[0]
 
-    def run(self, on_each: Callable[[], str | None], on_first: Callable[[bool], None]) -> None:
+    def run(self, on_each: Callable[[], str | None], on_first: Callable[[bool], None]) -> list[Any]:
         """Call `on_each()` on each rank, then `on_first(all results were equal)` on the first. If any fails, all raise.
 
+        Returns the result, or the lowest two if they differ.
         The error is a `RankError` if this rank could not learn how the others fared.
         """
         if self.store is None:
-            on_each()
+            result = on_each()
             on_first(True)
-            return
+            return [result]
         outcome = self._attempt(on_each)
         self.store.append(f"{self.run_id}/done", f"{self.rank} ")
         collective = StoreCollective(self.store, self.run_id, self.ranks, self.rank, self._check_wait)
         outcome = collective.reduce(outcome, _merge)
         if self.is_first and not outcome["errors"]:
             equal = len(outcome["results"]) == 1
-            outcome = self._attempt(lambda: on_first(equal))
-        errors = collective.broadcast(outcome["errors"])
+            outcome["errors"] = self._attempt(lambda: on_first(equal))["errors"]
+        outcome = collective.broadcast(outcome)
         if self.is_first:
             collective.wait_for_readers()  # the first rank may host the store, so it leaves last
             self.store.delete(f"{self.run_id}/done")
-        if errors:
-            rank, message = errors[0]
+        if outcome["errors"]:
+            rank, message = outcome["errors"][0]
             raise ShardingError(f"rank {rank}: {message}")
+        return outcome["results"]
 
     def _attempt(self, work: Callable[[], str | None]) -> dict[str, list]:
         try:
@@ -95,6 +97,6 @@ class Coordinator:
 def _merge(left: dict[str, list], right: dict[str, list]) -> dict[str, list]:
     """Two results are enough to show that they differ, and the error that counts is the lowest rank's."""
     return {
-        "results": list({*left["results"], *right["results"]})[:2],
+        "results": sorted({*left["results"], *right["results"]})[:2],
         "errors": sorted(left["errors"] + right["errors"])[:1],
     }

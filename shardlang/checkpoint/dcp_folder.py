@@ -1,7 +1,6 @@
 """Writing and reading a checkpoint folder in the format of `torch.distributed.checkpoint` (DCP).
 
-Each rank writes one data file, under a name that no other save has, and lists its chunks in a draft beside it, since
-the lists of a large job are too long for the store. The first rank then replaces `.metadata`, which is the commit.
+Each rank writes one data file, under a name that no other save has. The first rank then replaces `.metadata`.
 
 DCP's writer is not used, because it overwrites the previous save's data files in place and records no checksums.
 Nor is its reader, which loads a whole chunk for any slice of it, and changes the state before it has checked it all.
@@ -11,10 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import math
 import mmap
-import os
 import pickle
 import zipfile
 import zlib
@@ -27,11 +24,13 @@ import numpy as np
 import torch
 
 from shardlang import _torch
+from shardlang.checkpoint.commit import SaveFiles, commit
 from shardlang.checkpoint.coordinator import Coordinator
 from shardlang.checkpoint.dcp_metadata import FILE_PREFIX, Chunk, FileRange, Manifest, read_metadata, write_metadata
-from shardlang.checkpoint.storage import Box, Progress, Reader, atomic_replace, durable_open
-from shardlang.core.errors import RankError, ShardingError
+from shardlang.checkpoint.storage import Box, Progress, Reader, durable_open, reporting_damage
+from shardlang.core.errors import ShardingError
 
+METADATA = ".metadata"
 CHUNK_BYTES = 8 << 20  # a rank that needs a part of a chunk checks all of it
 _NUMPY_CLASSES = (np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bhilBHILefd"))
 _NUMPY_CONSTRUCTORS = (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
@@ -65,41 +64,27 @@ def _safe_load(file: Any) -> Any:
 
 def write(folder: Path, coordinator: Coordinator, manifest: Manifest, parts: Mapping[str, bytes | list[Box]]) -> None:
     """`parts` has, by key, the encoded values and the boxes that this rank writes."""
-    data_files = {rank: folder / f"{FILE_PREFIX}{coordinator.run_id}-{rank}.distcp" for rank in coordinator.ranks}
-    own, draft = data_files[coordinator.rank], folder / f"{FILE_PREFIX}{coordinator.run_id}.draft"
+    files = SaveFiles(folder / METADATA, FILE_PREFIX, coordinator.run_id)
 
-    def commit(_: bool) -> None:
+    def write_draft(listings: Iterator[Any]) -> None:
         chunks: dict[str, list[Chunk]] = defaultdict(list)
-        for path in data_files.values():
-            for key, chunk in _listed_chunks(path):
-                chunks[key].append(chunk)
-        with durable_open(draft) as file:
+        for rank, rows in zip(coordinator.ranks, listings, strict=True):
+            name = files.data(rank).name
+            for key, offsets, sizes, *place in rows:
+                chunks[key].append(Chunk(tuple(offsets), tuple(sizes), FileRange(name, *place)))
+        with durable_open(files.draft) as file:
             file.write(write_metadata(manifest, chunks))
-        atomic_replace(draft, folder / ".metadata")
-        for pattern in (f"{FILE_PREFIX}*.distcp", f"{FILE_PREFIX}*.draft", "__*_*.distcp"):
-            for old in list(folder.glob(pattern)):
-                if coordinator.run_id not in old.name or old.suffix == ".draft":
-                    old.unlink(missing_ok=True)
 
-    try:
-        coordinator.run(lambda: _write_data(own, parts, coordinator.is_first), commit)
-    except RankError:  # the first rank may yet commit, so the data stays until the next save
-        raise
-    except ShardingError:
-        with contextlib.suppress(OSError):  # the failure may have come after the commit
-            if (
-                not (folder / ".metadata").exists()
-                or coordinator.run_id.encode() not in (folder / ".metadata").read_bytes()
-            ):
-                own.unlink()
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            own.with_suffix(".draft").unlink()  # if there was no commit
+    own = files.data(coordinator.rank)
+    commit(files, coordinator, lambda: _write_data(own, parts, coordinator.is_first), write_draft)
+    if coordinator.is_first:
+        for old in list(folder.glob("__*_*.distcp")):  # of a save by PyTorch
+            with contextlib.suppress(OSError):
+                old.unlink()
 
 
-def _write_data(path: Path, parts: Mapping[str, Any], show_progress: bool) -> None:
-    """Write a data file, and the list of its chunks."""
+def _write_data(path: Path, parts: Mapping[str, Any], show_progress: bool) -> list[list]:
+    """Write a data file, and return the list of its chunks."""
     total = sum(box.data.nbytes for part in parts.values() if isinstance(part, list) for box in part)
     progress, rows = Progress(f"saving {path.parent}", total, show_progress), []
     with durable_open(path) as file:
@@ -112,16 +97,7 @@ def _write_data(path: Path, parts: Mapping[str, Any], show_progress: bool) -> No
                     torch.save(data, stream)  # type: ignore[arg-type]
                 rows.append([key, offsets, getattr(data, "shape", ()), start, file.tell() - start, stream.crc])
                 progress.advance(getattr(data, "nbytes", 0))
-    with durable_open(path.with_suffix(".draft")) as file:
-        file.write(zlib.compress(json.dumps(rows).encode()))  # for zlib's checksum
-
-
-def _listed_chunks(path: Path) -> list[tuple[str, Chunk]]:
-    """The chunks in a data file, each with its key."""
-    if not (path.exists() and path.with_suffix(".draft").exists()):
-        raise ShardingError(f"{path} is not seen by the first rank: save to a shared file system")
-    rows, name = json.loads(zlib.decompress(path.with_suffix(".draft").read_bytes())), path.name
-    return [(key, Chunk(tuple(offsets), tuple(sizes), FileRange(name, *place))) for key, offsets, sizes, *place in rows]
+    return rows
 
 
 class _ChecksumWriter:
@@ -155,9 +131,10 @@ class FolderReader(Reader):
     """A checkpoint that shardlang or PyTorch wrote. One rank should `check_all` of its metadata."""
 
     def __init__(self, folder: Path, check_all: bool) -> None:
+        super().__init__()
         self._folder = folder
         self._verified: set[FileRange] = set()
-        with _reporting_damage(folder / ".metadata"), (folder / ".metadata").open("rb") as file:
+        with reporting_damage(folder / METADATA), (folder / METADATA).open("rb") as file:
             # A map reads only the pages that are used, and keeps this file if a later save replaces it.
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self._metadata, self.identity = read_metadata(data, check_all)
@@ -167,7 +144,7 @@ class FolderReader(Reader):
         covered = 0
         for chunk, _, in_box in self._overlaps(key, offsets, shape):
             covered += math.prod(part.stop - part.start for part in in_box)
-            with _reporting_damage(self._folder / chunk.place.file, key):
+            with reporting_damage(self._folder / chunk.place.file, key):
                 newly_verified = self._verify(chunk.place)
                 if newly_verified and chunk.place.checksum is None and self._tensor(key, chunk).shape != chunk.sizes:
                     raise ValueError("a chunk has the wrong shape")
@@ -182,13 +159,13 @@ class FolderReader(Reader):
 
     def value(self, key: str) -> Any:
         chunk, _, _ = next(self._overlaps(key, (), ()))
-        with _reporting_damage(self._folder / chunk.place.file, key):
+        with reporting_damage(self._folder / chunk.place.file, key):
             self._verify(chunk.place)
             return _decode(self._bytes(chunk.place).read())
 
     def _overlaps(self, key: str, offsets: Any, shape: Any) -> Iterator[tuple[Chunk, tuple, tuple]]:
         """Each chunk that overlaps the box, with the slices of the chunk and of the box that are common to both."""
-        with _reporting_damage(self._folder / ".metadata", key):
+        with reporting_damage(self._folder / METADATA, key):
             chunks = list(self._metadata.chunks(key, offsets, shape))
         for chunk in chunks:
             in_chunk, in_box = [], []
@@ -215,12 +192,7 @@ class FolderReader(Reader):
         return True
 
     def _bytes(self, place: FileRange) -> _MemoryFile:
-        with (self._folder / place.file).open("rb") as file:
-            if os.fstat(file.fileno()).st_size < place.start + place.length:
-                raise ValueError("it is cut short")
-            lead = place.start % mmap.ALLOCATIONGRANULARITY  # each item has its own map, freed after use
-            mapped = mmap.mmap(file.fileno(), lead + place.length, access=mmap.ACCESS_COPY, offset=place.start - lead)
-        return _MemoryFile(memoryview(mapped)[lead:])
+        return _MemoryFile(self.bytes_at(self._folder / place.file, place.start, place.length))
 
     def _tensor(self, key: str, chunk: Chunk) -> torch.Tensor:
         item, entry = self._bytes(chunk.place), self.entries[key]
@@ -249,18 +221,3 @@ class _MemoryFile(io.RawIOBase):
         buffer[: len(part)] = part
         self._at += len(part)
         return len(part)
-
-
-@contextlib.contextmanager
-def _reporting_damage(path: Path, key: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except ShardingError:
-        raise
-    except FileNotFoundError:
-        raise ShardingError(f"{path} is missing: name a folder that a save has finished") from None
-    except Exception as error:
-        where = f' at "{key}"' if key else ""
-        raise ShardingError(
-            f"{path} is damaged or cannot be read{where}: {error}. Load an earlier checkpoint."
-        ) from error

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from shardlang.checkpoint import dcp_folder, safetensors_files
+from shardlang.checkpoint import dcp_folder, outline, safetensors_files
 from shardlang.checkpoint.coordinator import Coordinator, coordinator_for
 from shardlang.checkpoint.dcp_metadata import Manifest
-from shardlang.checkpoint.state_dict import alias_key, boxed_layout, flatten, local_boxes, state_dict_of
+from shardlang.checkpoint.state_dict import EXTRA_STATE, alias_key, boxed_layout, flatten, is_free_form, local_boxes
 from shardlang.checkpoint.storage import Box, TensorInfo
 from shardlang.core.cuts import Factor, whole
 from shardlang.core.errors import ShardingError
@@ -67,7 +67,13 @@ def save(state: Any, path: str | os.PathLike[str], *, background: bool = False) 
 
 def _prepare(state: Any, path: Path, copy: bool) -> Callable[[], None]:
     """A function that writes this rank's share. With `copy`, it no longer depends on the state."""
-    values, paths = flatten(state, lambda value, _: state_dict_of(value))
+    values, paths, stateful, containers, _ = flatten(state)
+    is_safetensors = path.suffix.lower() == ".safetensors"
+    if outline.KEY in values:
+        raise ShardingError(f'a checkpoint has its own use for the key "{outline.KEY}": rename that entry')
+    has_extra_state = any(str(at[-1]).endswith(EXTRA_STATE) for at in containers if at)
+    if not is_safetensors and (has_extra_state or any(is_free_form(value) for value, _ in stateful.values())):
+        values[outline.KEY], paths[outline.KEY] = outline.describe(containers), (outline.KEY,)
     tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
     entries = dict.fromkeys(values) | {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in tensors.items()}
     if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
@@ -75,8 +81,8 @@ def _prepare(state: Any, path: Path, copy: bool) -> Callable[[], None]:
     layouts = [(key, entries[key], str(getattr(value, "spec", ""))) for key, value in values.items()]
     what = f"save {len(values)} entries, digest {zlib.crc32(repr(layouts).encode()):x}, to {path.name}"
     coordinator = coordinator_for(values.values(), what)
-    if path.suffix.lower() == ".safetensors":
-        safetensors_files.header(entries)  # refuses what the format cannot hold, before any data moves
+    if is_safetensors:
+        safetensors_files.check_entries(entries)
         rows = ((key, _own_boxes(key, tensor, coordinator, _row_layout, copy)) for key, tensor in tensors.items())
         write = functools.partial(safetensors_files.write, path, coordinator, list(rows) if copy else rows, entries)
     else:

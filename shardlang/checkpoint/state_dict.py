@@ -6,10 +6,11 @@ import itertools
 import math
 import sys
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import nn
 
 from shardlang.checkpoint.storage import Box
 from shardlang.core.cuts import Factor, axes_of
@@ -22,10 +23,11 @@ from shardlang.tensor.write_through import refreshed
 
 MAX_DEPTH = 64
 MAX_BOXES = 64  # a shard in more boxes than this is first resharded to a plain cut
+EXTRA_STATE = "_extra_state"  # how the key of a module's `get_extra_state()` ends
 KeyPath = tuple[str | int, ...]
 
 
-def _key_of(path: KeyPath) -> str:
+def key_of(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
@@ -33,7 +35,12 @@ def _is_stateful(value: Any) -> bool:
     return isinstance(value, torch.Generator) or (hasattr(value, "state_dict") and hasattr(value, "load_state_dict"))
 
 
-def state_dict_of(value: Any) -> Any:
+def is_free_form(value: Any) -> bool:
+    """Whether a stateful object's state dict can have any form."""
+    return not isinstance(value, nn.Module | torch.optim.Optimizer | torch.Generator)
+
+
+def _state_dict_of(value: Any) -> Any:
     """What stands for a module, an optimizer or a generator in a checkpoint."""
     if isinstance(value, torch.Generator):
         return value.get_state()
@@ -50,43 +57,51 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _walk(value: Any, contents_of: Callable[[Any, KeyPath], Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each tensor and each other value, with its path. `contents_of` gives the state dict of a stateful object."""
+class FlatState(NamedTuple):
+    values: dict[str, Any]  # each tensor and each other value, by key
+    paths: dict[str, KeyPath]
+    stateful: dict[KeyPath, tuple[Any, Any]]  # each stateful object, and its state dict
+    containers: dict[KeyPath, Any]
+    saveable: dict[int, torch.Tensor]  # the value that stands for each of the state's tensors, by its id
+
+
+def flatten(state: Any) -> FlatState:
+    flat = FlatState({}, {}, {}, {}, {})
+    _walk(state, (), flat)
+    return flat
+
+
+def _walk(value: Any, path: KeyPath, flat: FlatState) -> None:
     if len(path) > MAX_DEPTH:
-        raise ShardingError(
-            f'the state is nested more than {MAX_DEPTH} deep, or holds itself, at "{_key_of(path[:8])}"'
-        )
+        raise ShardingError(f'the state is nested more than {MAX_DEPTH} deep, or holds itself, at "{key_of(path[:8])}"')
     if _is_stateful(value):
-        value = contents_of(value, path)
+        flat.stateful[path] = value, _state_dict_of(value)
+        _, value = flat.stateful[path]
     if isinstance(value, Mapping):
+        flat.containers[path] = value
         for key, item in value.items():
-            yield from _walk(item, contents_of, (*path, str(key)))
+            _walk(item, (*path, str(key)), flat)
     elif not path:
         raise TypeError(f'the state is a dict such as {{"model": model}}, or a module, not {type(value).__name__}')
-    elif _is_branch(value, MAX_DEPTH):
+    elif is_branch(value):
+        flat.containers[path] = value
         for i, item in enumerate(value):
-            yield from _walk(item, contents_of, (*path, i))
+            _walk(item, (*path, i), flat)
+    elif (key := key_of(path)) in flat.values:
+        raise ShardingError(f'two entries of the state are both named "{key}": rename one')
     else:
-        yield path, _saveable(value) if isinstance(value, torch.Tensor) else value
+        if isinstance(value, torch.Tensor):
+            flat.saveable[id(value)] = _saveable(value)
+        flat.values[key], flat.paths[key] = flat.saveable.get(id(value), value), path
 
 
-def flatten(state: Any, contents_of: Callable[[Any, KeyPath], Any]) -> tuple[dict[str, Any], dict[str, KeyPath]]:
-    """The values and their paths, by key."""
-    values, paths = {}, {}
-    for path, value in _walk(state, contents_of):
-        if (key := _key_of(path)) in values:
-            raise ShardingError(f'two entries of the state are both named "{key}": rename one')
-        values[key], paths[key] = value, path
-    return values, paths
-
-
-def _is_branch(value: Any, depth: int) -> bool:
+def is_branch(value: Any, depth: int = MAX_DEPTH) -> bool:
     """Whether a tuple or list gets a key for each item, and is not saved as one value."""
     if isinstance(value, tuple):
         return bool(leaves_of(tuple(value), ShardedTensor))
     return isinstance(value, list) and (
         not depth
-        or any(isinstance(v, Mapping | torch.Tensor) or _is_stateful(v) or _is_branch(v, depth - 1) for v in value)
+        or any(isinstance(v, Mapping | torch.Tensor) or _is_stateful(v) or is_branch(v, depth - 1) for v in value)
     )
 
 

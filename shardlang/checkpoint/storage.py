@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import os
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import torch
 
@@ -17,6 +18,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.text import format_bytes
 
 QUIET_SECONDS = 3.0  # before the first report of progress, and between two
+MAX_DESCRIPTORS = 128  # that one load keeps open
 
 
 class Box(NamedTuple):
@@ -30,13 +32,51 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class Reader:
-    """Files that are open for reading. Every failure is a `ShardingError`."""
+    """Files that are open for reading. Every failure is a `ShardingError`.
+
+    A file stays open from its first use, so what was checked can still be read after a save has removed it.
+    """
 
     identity: str  # differs between two saves
-    entries: dict[str, TensorInfo | None]  # None for a value that is not a tensor
-    paths: dict[str, tuple]  # where each key lay in the nested state
+
+    def __init__(self) -> None:
+        self.entries: dict[str, TensorInfo | None] = {}  # None for a value that is not a tensor
+        self.paths: dict[str, tuple] = {}  # where each key lay in the nested state, if the format says
+        self._files: dict[Path, IO[bytes] | memoryview] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            if not isinstance(file, memoryview):
+                file.close()
+        self._files.clear()
+
+    def bytes_at(self, path: Path, start: int, length: int) -> memoryview:
+        """Only the pages that are used are read, and they are given back when the result is dropped."""
+        if path not in self._files:
+            if len(self._files) < MAX_DESCRIPTORS:
+                self._files[path] = path.open("rb")
+            else:  # this map needs no descriptor, but keeps its pages until the load ends
+                whole = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8, device="cpu")
+                self._files[path] = whole.numpy().data
+        file = self._files[path]
+        if (len(file) if isinstance(file, memoryview) else os.fstat(file.fileno()).st_size) < start + length:
+            raise ValueError("it is cut short")
+        if isinstance(file, memoryview):
+            return file[start : start + length]
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        return memoryview(mmap.mmap(file.fileno(), lead + length, access=mmap.ACCESS_COPY, offset=start - lead))[lead:]
 
     def verify(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> None:
         """Check a box's data, if the format has checksums."""
@@ -49,30 +89,38 @@ class Reader:
 
 
 @contextlib.contextmanager
-def durable_open(path: Path, flags: int = os.O_TRUNC) -> Iterator[IO[bytes]]:
-    """A file that is on the disk when the block ends."""
+def reporting_damage(path: Path, key: str | None = None) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666), "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield
+    except ShardingError:
+        raise
+    except FileNotFoundError:
+        raise ShardingError(f"{path} is missing: name a checkpoint that a save has finished") from None
+    except Exception as error:
+        where = f' at "{key}"' if key else ""
+        raise ShardingError(
+            f"{path} is damaged or cannot be read{where}: {error}. Load an earlier checkpoint."
+        ) from error
+
+
+@contextlib.contextmanager
+def reporting_write_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError) as error:  # torch.save turns the first into the second
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        with contextlib.suppress(OSError):
-            path.unlink()
         raise ShardingError(
             f"cannot write {path}: {getattr(cause, 'strerror', cause)}. What was saved there before is whole."
         ) from error
 
 
-def atomic_replace(draft: Path, path: Path) -> None:
-    draft.replace(path)
-    descriptor = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+@contextlib.contextmanager
+def durable_open(path: Path, flags: int = os.O_TRUNC) -> Iterator[IO[bytes]]:
+    """A file that is on the disk when the block ends."""
+    with reporting_write_failure(path), open(os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666), "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class Progress:

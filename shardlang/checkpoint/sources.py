@@ -1,0 +1,63 @@
+"""Which checkpoint a path stands for. A folder can hold several, and an old one must not hide a new one."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from shardlang.checkpoint.dcp_folder import METADATA, FolderReader
+from shardlang.checkpoint.safetensors_files import INDEX_SUFFIX, SafetensorsReader, read_index
+from shardlang.checkpoint.storage import Reader
+from shardlang.core.errors import ShardingError
+
+
+def open_checkpoint(path: Path, check_all: bool) -> Reader:
+    """In a folder, `.metadata` comes first, then a file with the name of an index, an index, and any other file.
+
+    The first is refused if one that is as recent holds some of the same keys.
+    """
+
+    def opened(source: Path) -> Reader:
+        return FolderReader(source.parent, check_all) if source.name == METADATA else SafetensorsReader(source)
+
+    preferred, others = _sources(path)
+    if len(preferred) > 1:
+        raise ShardingError(f"{path} holds {', '.join(file.name for file in preferred[:4])}: name the one to load")
+    source, reader = preferred[0], opened(preferred[0])
+    for other in others:
+        lead = other.stat().st_mtime_ns - source.stat().st_mtime_ns
+        if lead < 0 or (lead == 0 and other.name == f"{source.stem}{INDEX_SUFFIX}"):
+            continue
+        with opened(other) as rival:
+            if shared := rival.entries.keys() & reader.entries.keys():
+                reader.close()
+                raise ShardingError(
+                    f'{path} holds "{min(shared)}" in {source.name} and in the more recent {other.name}: '
+                    f"name the one to load, such as {other}"
+                )
+    return reader
+
+
+def signature(path: Path) -> list[tuple]:
+    """It changes when a save to `path` is committed."""
+    stats = []
+    for sources in _sources(path):
+        for source in sources:
+            with contextlib.suppress(OSError):
+                stat = source.stat()
+                stats.append((source, stat.st_ino, stat.st_mtime_ns, stat.st_size))
+    return stats
+
+
+def _sources(path: Path) -> tuple[list[Path], list[Path]]:
+    """The files that stand for a checkpoint: those of the kind that comes first, and the others."""
+    if path.suffix.lower() == ".safetensors" or path.name.endswith(INDEX_SUFFIX) or path.name == METADATA:
+        return [path], []
+    metadata = [path / METADATA] if (path / METADATA).exists() else []
+    indexes, files = sorted(path.glob(f"*{INDEX_SUFFIX}")), set(path.glob("*.safetensors"))
+    for index in indexes:
+        with contextlib.suppress(ShardingError):  # it is reported if this index is opened
+            files -= set(read_index(index).values())
+    namesakes = sorted(file for file in files if file.with_suffix(INDEX_SUFFIX) in indexes)
+    preferred = metadata or namesakes or indexes or sorted(files) or [path / METADATA]
+    return preferred, sorted({*indexes, *files} - {*preferred})
