@@ -66,7 +66,7 @@ def bind(rule: Rule, call: Call, strict: bool = False) -> Binding:
     pairs = zip((*inputs, *outputs), shapes, strict=True)
     terms = [_expand(term, shape, max([0, *spans]), strict, i) for i, (term, shape) in enumerate(pairs)]
     sizes = _sizes(dict(signature.sizes), terms, shapes)
-    whole = {index for index in _indices(*terms) if _base(index) in rule.whole or index not in sizes}
+    whole = {index for index in _indices(*terms) if {index, _base(index)} & rule.whole or index not in sizes}
     for i, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
         flat = [index for dim in term for index in dim]
         whole.update(index for index in flat if flat.count(index) > 1)
