@@ -7,10 +7,11 @@ operands' gradients out. An operand that lacks a split index therefore gets a pe
 from __future__ import annotations
 
 import contextlib
+import enum
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -22,16 +23,17 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.stripes import Holding
 from shardlang.rules.binding import Binding, bind
-from shardlang.rules.call import Call, Operand, Result, dense_stride, substitute
+from shardlang.rules.call import Call, Operand, Result, dense_stride, leaves, leaves_of, substitute
 from shardlang.rules.signature import Rule, Signature
 from shardlang.rules.strategy import Site, place
 from shardlang.rules.table import Definition
 from shardlang.runtime.devices import generators
 from shardlang.runtime.transport import NO_DATA, identity
+from shardlang.spmd.writes import BeforeWrites, Write, changed, may_overlap, merged, splittable
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Opaque
 from shardlang.tensor.dispatch import Primitive, guard_plain
-from shardlang.tensor.local_shards import LocalShards, dense_meta, in_order
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
 from shardlang.tensor.sharded import ShardedTensor, wrap
 
 Tensor = torch.Tensor
@@ -56,13 +58,25 @@ class Where:
 
 
 class UserCall(Opaque):
-    """A call of the user's function, less its tensors."""
+    """A call of the user's function, less its tensors. After its results come the operands in `writes`.
 
-    def __init__(self, fn: Callable[..., Any], bound: inspect.BoundArguments, takes_site: bool, device: str) -> None:
-        self.fn, self.signature, self.takes_site = fn, bound.signature, takes_site
+    In a `trial` it runs on copies of all its operands, and adds to that list the writes that it makes.
+    """
+
+    def __init__(
+        self, name: str, fn: Callable[..., Any], bound: inspect.BoundArguments, takes_site: bool, device: str
+    ) -> None:
+        self.name, self.fn, self.signature, self.takes_site = name, fn, bound.signature, takes_site
         self.values = substitute(dict(bound.arguments), Tensor, lambda _: _TENSOR)
         casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         self.autocast = (device, torch.get_autocast_dtype(device)) if casting else None
+        self.writes: Sequence[Write] = ()
+        self.trial: list[Write] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The parameter that each operand is, or is in."""
+        return [name for name, value in self.values.items() for _ in leaves_of(value, _Placeholder)]
 
     def call(self, where: Where, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
@@ -74,8 +88,61 @@ class UserCall(Opaque):
     def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
         placement = site.placement
         sizes = {index: size for index, size in placement.binding.sizes.items() if index in placement.binding.read}
-        result = self.call(Where(sizes, {index: site.holding(index) for index in placement.cuts}), shards)
-        return result if isinstance(result, list | tuple) else (result,)
+        where = Where(sizes, {index: site.holding(index) for index in placement.cuts})
+        known = {write.operand: write for write in self.writes}
+        copied = known.keys() if self.trial is None else range(len(shards))
+        given = [shard.clone() if i in copied else shard for i, shard in enumerate(shards)]
+        results, seen = self._watched(where, given, copied)
+        if self.trial is not None:
+            self.trial += seen
+            rest = set(copied) - {write.operand for write in seen}
+            self.trial += [Write(i, dispatched=False) for i in rest if changed(given[i], shards[i])]
+            return results
+        tracked = {write.operand for write in seen if write.tracked}
+        for i, write in known.items():
+            if (i in tracked and not write.tracked) or (
+                write.result is not None and results[write.result] is not given[i]
+            ):
+                raise ShardingError(
+                    f"{self.name} writes to {self.names[i]} in another way than in its first call: autograd now "
+                    "records the write, or it no longer returns that tensor. Choose between the two by an argument."
+                )
+        return (*results, *(given[i] for i in known))
+
+    def one_device_writes(self, rule: Rule, tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Write] | None:
+        """The writes that it makes to whole tensors, found without data. None if it cannot run so."""
+        with contextlib.suppress(Exception), _torch.faking(), _unhooked(), torch.set_grad_enabled(any(needs)):
+            fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+            for fake in itertools.compress(fakes, needs):  # autograd allows no write to a leaf
+                fake.requires_grad_() if 0 in fake.stride() else fake.copy_(torch.empty_like(fake).requires_grad_())
+            return self._watched(Where(sizes_of(rule, tensors), {}), fakes, range(len(fakes)))[1]
+        return None
+
+    def _watched(
+        self, where: Where, tensors: Sequence[Tensor], writable: Collection[int]
+    ) -> tuple[Sequence[Tensor], list[Write]]:
+        written, histories = set(), [tensor.grad_fn for tensor in tensors]
+
+        def notify(i: int) -> None:
+            if i not in writable:
+                raise ShardingError(
+                    f"{self.name} is about to write to {self.names[i]}, which its first call left alone. "
+                    f'Nothing has changed yet: give it mutates="{self.names[i]}".'
+                )
+            written.add(i)
+
+        with BeforeWrites(tensors, notify):
+            result = self.call(where, tensors)
+        results = result if isinstance(result, list | tuple) else (result,)
+        places = {id(out): place for place, out in enumerate(results)}
+        writes = [Write(i, tensors[i].grad_fn is not histories[i], places.get(id(tensors[i]))) for i in sorted(written)]
+        return results, writes
+
+
+def _unhooked() -> contextlib.AbstractContextManager:
+    """A block whose saved tensors a checkpoint around it does not count."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    return hooks if _torch.saving_is_hooked() else contextlib.nullcontext()
 
 
 class _Placeholder:
@@ -149,7 +216,78 @@ class LocalOp:
         self.name, self.rule = name, rule
         self.primitive = Primitive(name, Definition(rule=self._rule, value_blind=True), self._infer)
         self._gradients: dict[Any, LocalOp] = {}
+        self._writers: dict[Any, LocalOp] = {}
+        self._writes: dict[Any, list[Write]] = {}  # by the kind of call
         self._vetted = False
+
+    def call(self, work: UserCall, tensors: Sequence[Tensor], mutates: Collection[str], differentiate: bool) -> Any:
+        """The function's results. Its writes reach `tensors`."""
+        needs = [differentiate and torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+        if _has_no_data(tensors):
+            writes = work.one_device_writes(self.rule, tensors, needs) or []
+        else:
+            meta = leaves_of(tensors, ShardedTensor)[0]._local.meta
+            kinds = [(tensor.dtype, tensor.is_contiguous()) for tensor in tensors]
+            key = (meta.layout.mesh, meta.transport, work.autocast, *needs, *kinds, *map(_kind, leaves(work.values)))
+            if key not in self._writes:
+                results, self._writes[key] = self._trial(work, tensors, needs, meta)
+                if results is not None and not self._writes[key]:
+                    return results
+            writes = self._writes[key]
+        declared = {i for i, name in enumerate(work.names) if name in mutates} if mutates else set()
+        work.writes = [*writes, *map(Write, sorted(declared - {write.operand for write in writes}))]
+        if work.writes:
+            return self._with_writes(work, tensors, any(needs))
+        return self.apply(work, *tensors) if differentiate else self.run(work, tensors)
+
+    def _trial(
+        self, work: UserCall, tensors: Sequence[Tensor], needs: Sequence[bool], meta: TensorMeta
+    ) -> tuple[Sequence[Tensor] | None, list[Write]]:
+        """Run on copies. Gives the results, if they can be used, and the writes that any rank made."""
+        work.trial, results = [], None
+        if _torch.saving_is_hooked():  # a checkpoint's second run must do just what its first did
+            with _unhooked(), _torch.without_modes(), torch.no_grad():
+                self.run(TapedCall(work, needs), tensors)
+        else:
+            results = self.apply(work, *tensors) if any(needs) else self.run(work, tensors)
+        seen, work.trial = merged(work.trial), None
+        what = f"the first call of {self.name}"
+        writes = merged(meta.transport.reduce(meta.layout.mesh, what, seen, lambda a, b: merged([*a, *b])))
+        # A shard may be contiguous where the whole tensor is not, and then `contiguous()` does not copy it.
+        doubtful = {w.operand for w in writes if w.dispatched and not tensors[w.operand].is_contiguous()}
+        if doubtful and (whole := work.one_device_writes(self.rule, tensors, needs)) is not None:
+            temporary = doubtful - {write.operand for write in whole}
+            writes = [write._replace(visible=write.operand not in temporary) for write in writes]
+        return results, writes
+
+    def _with_writes(self, work: UserCall, tensors: Sequence[Tensor], differentiate: bool) -> list[Tensor]:
+        written, visible = [write.operand for write in work.writes], [write for write in work.writes if write.visible]
+        for write, (other, tensor) in itertools.product(visible, enumerate(tensors)):
+            if other != write.operand and may_overlap(tensors[write.operand], tensor):
+                name, beside = work.names[write.operand], work.names[other]
+                raise ShardingError(f"{self.name} writes to {name}, which shares memory with {beside}: clone one")
+        op = self._writer(self._bound(_shapes_only(self, tensors)), written)
+        if differentiate:  # backward needs the values from before the write
+            results = op.apply(work, *(t.clone() if i in written else t for i, t in enumerate(tensors)))
+        else:
+            results = op.run(work, tensors)
+        returned, values = list(results[: -len(written)]), dict(zip(written, results[-len(written) :], strict=True))
+        for write in visible:
+            with torch.set_grad_enabled(write.tracked):
+                tensors[write.operand].copy_(values[write.operand])
+            if write.result is not None:
+                returned[write.result] = tensors[write.operand]
+        return returned
+
+    def _writer(self, binding: Binding, written: Sequence[int]) -> LocalOp:
+        """The op that also returns these operands."""
+        key = (binding.inputs, binding.outputs, binding.free, tuple(written))
+        if key not in self._writers:
+            terms = tuple(binding.inputs[i] for i in written)
+            signature = Signature(binding.inputs, binding.outputs + terms, self.rule.signature.sizes)
+            rule = attrs.evolve(self.rule, signature=signature, whole=signature.indices - splittable(binding, written))
+            self._writers[key] = LocalOp(self.name, rule)
+        return self._writers[key]
 
     def apply(self, work: Any, *tensors: Tensor) -> Sequence[Tensor]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -172,11 +310,14 @@ class LocalOp:
             self._gradients[key] = LocalOp(f"{self.name}_backward", rule)
         return self._gradients[key]
 
-    def _rule(self, call: Call) -> Rule:
+    def _bound(self, call: Call) -> Binding:
         try:
-            bind(self.rule, call, strict=True)
+            return bind(self.rule, call, strict=True)
         except ShardingError as error:
             raise ShardingError(f"{self.name}: {error}") from None
+
+    def _rule(self, call: Call) -> Rule:
+        self._bound(call)
         return attrs.evolve(self.rule, kernel=self._kernel, always_kernel=True)
 
     def _infer(self, call: Call) -> Any:
@@ -301,6 +442,13 @@ def _as_placed(tapes: dict[int, Any]) -> list[Tensor]:
         shards = [in_order(tapes[p][1][i].detach(), s) for p, s in zip(meta.positions, meta.local_strides, strict=True)]
         placed.append(wrap(LocalShards(meta, shards)))
     return placed
+
+
+def _kind(value: Any) -> Any:
+    """What may decide whether a function writes, of an argument that is not a tensor. A number changes too often."""
+    if isinstance(value, str | enum.Enum):
+        return value
+    return bool(value) if isinstance(value, int | float) else type(value)
 
 
 def _has_no_data(tensors: Sequence[Tensor]) -> bool:

@@ -15,11 +15,13 @@ from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.notation import REDUCTIONS
 from shardlang.rules.binding import bind
-from shardlang.rules.call import Call, leaves, leaves_of
-from shardlang.rules.schemas import overloads
-from shardlang.rules.signature import Rule, Signature
+from shardlang.rules.call import Call, Operand, leaves, leaves_of
+from shardlang.rules.schemas import overloads, written_leaves
+from shardlang.rules.signature import Rule, Signature, index_set
 from shardlang.rules.table import TABLE
 from shardlang.spmd.local_ops import LocalOp, UserCall, Where, sizes_of
+from shardlang.spmd.writes import splittable
+from shardlang.tensor.actions import LocalCall
 from shardlang.tensor.sharded import ShardedTensor
 
 MAX_SIGNATURE = 4096
@@ -27,17 +29,23 @@ _NOT_TENSORS = {"int", "float", "bool", "str", "complex"}
 
 
 def sharded_op(
-    signature: str, *, whole: str | Iterable[str] = (), reduction: str = "sum", overrides: Any = None
+    signature: str,
+    *,
+    whole: str | Iterable[str] = (),
+    reduction: str = "sum",
+    overrides: Any = None,
+    mutates: str | Iterable[str] = (),
 ) -> Callable[[Callable[..., Any]], ShardedOp]:
     """Turn a function of local shards into one of sharded tensors.
 
     `signature` has a term for each tensor argument and each result, such as `"b d, d -> b d"`. The
     indices in `whole` are never split. A split index that a result lacks leaves `reduction` pending.
     A function with a parameter named `site` is given a `Where` for it. `overrides` is a torch function
-    or an aten op that this op stands in for, on sharded tensors, until `restore()`.
+    or an aten op that this op stands in for, on sharded tensors, until `restore()`. The function may write to
+    its arguments; `mutates` names the parameters that it writes to only in some calls.
     """
     rule = _checked_rule(signature, whole, reduction)
-    return lambda fn: ShardedOp(fn, rule, overrides)
+    return lambda fn: ShardedOp(fn, rule, overrides, index_set(mutates))
 
 
 def register_rule(op: Any, signature: str, *, whole: str | Iterable[str] = (), reduction: str = "sum") -> None:
@@ -51,8 +59,9 @@ def register_rule(op: Any, signature: str, *, whole: str | Iterable[str] = (), r
             raise TypeError(f'{overload} takes {takes} tensors, but "{signature}" has {len(rule.signature.inputs)}')
 
     def build(call: Call) -> Rule:
-        bind(rule, call, strict=True)
-        return rule
+        binding, numbered = bind(rule, call, strict=True), LocalCall.of(call.op, call.args, call.kwargs, Operand)
+        written = [argument.number for argument in written_leaves(*numbered) if argument is not None]
+        return attrs.evolve(rule, whole=rule.whole | (set(binding.free) - splittable(binding, written)))
 
     TABLE.define(found, rule=build, value_blind=False)
 
@@ -62,12 +71,18 @@ class ShardedOp:
 
     __name__: str
 
-    def __init__(self, fn: Callable[..., Any], rule: Rule, overrides: Any) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], rule: Rule, overrides: Any, mutates: frozenset[str] = frozenset()
+    ) -> None:
         self.__name__ = "sharded_op"
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._signature = fn, _parameters(fn)
+        self._fn, self._signature, self._mutates = fn, _parameters(fn), mutates
+        if unknown := mutates - self._signature.parameters.keys():
+            raise TypeError(
+                f"mutates= names {', '.join(sorted(unknown))}, which {self.__name__}{self._signature} lacks"
+            )
         self._takes_site = "site" in self._signature.parameters
-        self._rule = Rule(rule.signature, rule.whole, rule.reduction, contiguous=self._takes_site)
+        self.rule = Rule(rule.signature, rule.whole, rule.reduction, contiguous=self._takes_site)
         self._check_fit(len(rule.signature.inputs))
         self._variants: dict[tuple[int, ...], LocalOp] = {}
         self._undo = OVERRIDES.add(overrides, self) if overrides is not None else None
@@ -88,11 +103,15 @@ class ShardedOp:
         values = [leaf for name, value in bound.arguments.items() if name != "site" for leaf in leaves(value)]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         op = self._variant(values, len(tensors))
-        arguments = UserCall(self._fn, bound, self._takes_site, tensors[0].device.type)
+        arguments = UserCall(self.__name__, self._fn, bound, self._takes_site, tensors[0].device.type)
         if not sharded:
             return arguments.call(Where(sizes_of(op.rule, tensors), {}), tensors)
-        results = op.apply(arguments, *tensors) if differentiate else op.run(arguments, tensors)
-        return results[0] if len(self._rule.signature.outputs) == 1 else tuple(results)
+        results = op.call(arguments, tensors, self._mutates, differentiate)
+        return results[0] if len(self.rule.signature.outputs) == 1 else tuple(results)
+
+    def with_rule(self, rule: Rule) -> ShardedOp:
+        """The same function under another rule. It overrides nothing."""
+        return ShardedOp(self._fn, rule, None, self._mutates)
 
     def restore(self) -> None:
         """Undo `overrides`."""
@@ -108,15 +127,15 @@ class ShardedOp:
 
     def _variant(self, values: list[Any], count: int) -> LocalOp:
         """The op for the tensors that are there: an optional one that is None drops its term."""
-        terms = self._rule.signature.inputs
+        terms = self.rule.signature.inputs
         optional = [value for value in values if value is None or isinstance(value, torch.Tensor)][: len(terms)]
         present = tuple(range(count) if count >= len(terms) else (i for i, v in enumerate(optional) if v is not None))
         if count > len(terms) or len(optional) < len(terms) or len(present) != count or not count:
             raise TypeError(f"{self.__name__} got {count} tensors, but its signature has {len(terms)} operands")
         if present not in self._variants:
-            old = self._rule.signature
+            old = self.rule.signature
             signature = Signature(tuple(terms[i] for i in present), old.outputs, old.sizes)
-            self._variants[present] = LocalOp(self.__name__, attrs.evolve(self._rule, signature=signature))
+            self._variants[present] = LocalOp(self.__name__, attrs.evolve(self.rule, signature=signature))
         return self._variants[present]
 
     def _check_fit(self, terms: int) -> None:

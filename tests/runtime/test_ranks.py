@@ -147,3 +147,17 @@ def test_sampling_gives_one_text_on_all_ranks():
     texts = [None, None]
     dist.all_gather_object(texts, model.generate(torch.tensor([[5, 6]]), max_new_tokens=8, do_sample=True).tolist())
     assert texts[0] == texts[1]
+
+
+@two
+def test_a_custom_op_that_writes_on_one_rank_only():
+    @sl.sharded_op("n d -> n d", whole="d")
+    def clear_first_row(u, site):
+        if site.offset("n") == 0:
+            u[0] = 0
+        return u * 2
+
+    plain = numbered((4, 3))
+    u = sl.shard(plain, "S0R", sl.Mesh(2))
+    moved = u[:3]
+    exact((clear_first_row(u), u, moved), (clear_first_row(plain), plain, plain[:3]))
