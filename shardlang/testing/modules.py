@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -16,7 +17,7 @@ from shardlang.graph.program import Scope
 from shardlang.graph.recording import Scopes
 from shardlang.nn.modules import named_tensors
 from shardlang.tensor.sharded import ShardedTensor
-from shardlang.testing.closeness import difference, weights_for, whole
+from shardlang.testing.closeness import Reference, difference, weights_for, whole
 
 
 def check_module(
@@ -34,13 +35,10 @@ def check_module(
         if problem := difference(ours.get(name), theirs.get(name), tolerance):
             raise AssertionError(f"{name} differs before anything runs: {problem}")
     plain_args, plain_kwargs = _torch.tree_map_only(ShardedTensor, whole, (args, kwargs))
-    found, expected = _run(sharded, args, kwargs, None), _run(plain, plain_args, plain_kwargs, None)
-    for name, value in expected.items():
-        if problem := difference(found.get(name), value, tolerance):
-            traces = _Trace(), _Trace()
-            _run(sharded, args, kwargs, traces[0])
-            _run(plain, plain_args, plain_kwargs, traces[1])
-            raise AssertionError("\n  ".join([*_first_fault(*traces, tolerance), f"{name} differs: {problem}"]))
+    reference = Reference(lambda: _run(plain, plain_args, plain_kwargs, None), tolerance)
+    if problem := reference.first_difference(_run(sharded, args, kwargs, None)):
+        twin = functools.partial(_steps, plain, plain_args, plain_kwargs)
+        raise AssertionError("\n  ".join([*_first_fault(_steps(sharded, args, kwargs), twin, tolerance), problem]))
 
 
 @attrs.define(eq=False)
@@ -94,14 +92,29 @@ def _run(module: nn.Module, args: tuple, kwargs: dict, trace: _Trace | None) -> 
     return found | {f"the gradient of {name}": tensor.grad for name, tensor in reversed(state.items())}
 
 
-def _first_fault(ours: _Trace, theirs: _Trace, tolerance: float | None) -> Iterator[str]:
-    first, second = ([(step.name, step.scope.module) for step in trace.steps] for trace in (ours, theirs))
+def _steps(module: nn.Module, args: tuple, kwargs: dict) -> list[_Step]:
+    trace = _Trace()
+    _run(module, args, kwargs, trace)
+    return trace.steps
+
+
+def _first_fault(ours: list[_Step], twin: Callable[[], list[_Step]], tolerance: float | None) -> Iterator[str]:
+    first, second = ([(step.name, step.scope.module) for step in steps] for steps in (ours, twin()))
     blocks = difflib.SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
-    pairs = [(ours.steps[a + i], theirs.steps[b + i]) for a, b, size in blocks for i in range(size)]
-    forward = (("", a, x, y) for a, b in pairs for x, y in zip(a.values, b.values, strict=False))
-    backward = (("the gradient of ", a, a.grads.get(i), y) for a, b in pairs[::-1] for i, y in b.grads.items())
-    for what, step, found, expected in (*forward, *backward):
-        if problem := difference(found, expected, tolerance):
+    matching = {b + i: a + i for a, b, size in blocks for i in range(size)}
+    found, reference = _values(ours), Reference(lambda: _values(twin()), tolerance)
+    for what, place, i in reference.values:
+        if place not in matching:
+            continue
+        if problem := reference.difference((what, place, i), found.get((what, matching[place], i))):
+            step = ours[matching[place]]
             where = f"in {step.scope.module or 'the outermost module'} at {step.scope.line}"
             yield f"the first op that differs is {what}{step.name} {where}, on {' x '.join(step.specs)}: {problem}"
             return
+
+
+def _values(steps: list[_Step]) -> dict[tuple[str, int, int], torch.Tensor]:
+    """The ops' results and then their operands' gradients, in the order in which they were computed."""
+    numbered = list(enumerate(steps))
+    forward = {("", n, i): value for n, step in numbered for i, value in enumerate(step.values)}
+    return forward | {("the gradient of ", n, i): grad for n, step in numbered[::-1] for i, grad in step.grads.items()}
