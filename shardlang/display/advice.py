@@ -33,7 +33,14 @@ class Change(NamedTuple):
     after: int
 
 
+class _Traffic(NamedTuple):
+    total: int  # the bytes that the whole graph sends to its busiest rank
+    by_node: dict[Node, int]
+
+
 class Adviser:
+    """The changes that it gives are to different tensors, and no saving is counted twice."""
+
     def __init__(self, graph: Graph) -> None:
         self.nodes = [node for node in graph.nodes if node.op != "reduce_gradients"]
         self.makers: dict[Value, Node] = {}
@@ -49,23 +56,30 @@ class Adviser:
         self.gradients = self._gradients()
         self._recorded = max(graph.received, default=0)
         self._allowance = MAX_OPS
+        self._advised: dict[Value, Layout] = {}
+        self._saved = 0  # by the changes in `_advised`, added up
 
-    def change_for(self, node: Node) -> Change | None:
-        """A new spec for a parameter or an input, under which this op moves less and the whole graph sends less."""
+    def change_for(self, nodes: Sequence[Node]) -> Change | None:
+        """A new spec for a parameter or an input, under which these ops move less and the whole graph sends less."""
         if self._exhausted:
             return None
-        for root, new in self._promising(node)[:3]:
+        for root, new in self._promising(nodes[0])[:3]:
             if self._exhausted:
                 break
             name, old = self.roots[root], root.meta.layout
             family = [root]
             if root.name:  # the same parameter in each of the repeated blocks
                 family = [v for v in self.roots if (starred(v.name), v.meta.layout) == (starred(name), old)]
-            after = self._busiest(dict.fromkeys(family, new))
+            changes, unchanged = dict.fromkeys(family, new), self._unchanged
+            after = self._traffic(changes)
             # The evaluation is eager, so a graph that was planned as a whole may send less than its own evaluation.
-            if after < self._recorded and after < self._unchanged:
-                before = min(self._recorded, self._unchanged)
-                return Change(starred(name) if len(family) > 1 else name, old, new, before, after)
+            before = min(self._recorded, unchanged.total)
+            if after.total >= before or sum(after.by_node[n] - unchanged.by_node[n] for n in nodes) >= 0:
+                continue
+            saved = self._saved + before - after.total
+            if not self._advised or self._traffic(self._advised | changes).total <= before - saved:
+                self._advised, self._saved = self._advised | changes, saved
+                return Change(starred(name) if len(family) > 1 else name, old, new, before, after.total)
         return None
 
     @property
@@ -74,18 +88,18 @@ class Adviser:
         return self._allowance < 2 * len(self.nodes)
 
     @functools.cached_property
-    def _unchanged(self) -> int:
-        return self._busiest({})
+    def _unchanged(self) -> _Traffic:
+        return self._traffic({})
 
     def _promising(self, node: Node) -> list[tuple[Value, Layout]]:
         """The changes under which the ops that lead to this one send less, the best first."""
         near, roots = self._ancestors(node)
-        baseline, options = busiest_bytes(_evaluated(near, {}).plans), []
-        for root in roots[:MAX_ROOTS]:
+        baseline, options = busiest_bytes(_evaluated(near, {})[0].plans), []
+        for root in (root for root in roots[:MAX_ROOTS] if root not in self._advised):
             for new in _layouts_like(root.meta.layout):
                 weight_outgrows = root.name and new.nbytes > root.nbytes * 1.5
                 if node.fallback or not weight_outgrows:
-                    sent = busiest_bytes(_evaluated(near, {root: new}).plans)
+                    sent = busiest_bytes(_evaluated(near, {root: new})[0].plans)
                     if sent < baseline:
                         options.append((new.nbytes > root.nbytes, sent, root, new))
         return [(root, new) for _, _, root, new in sorted(options, key=lambda option: option[:2])]
@@ -119,22 +133,23 @@ class Adviser:
                     found[value] = owners[0]
         return found
 
-    def _busiest(self, changes: Mapping[Value, Layout]) -> int:
-        """The bytes that the whole graph sends to its busiest rank, with these changes."""
+    def _traffic(self, changes: Mapping[Value, Layout]) -> _Traffic:
         self._allowance -= len(self.nodes)
-        evaluator = _evaluated(self.nodes, changes)
+        evaluator, by_node = _evaluated(self.nodes, changes)
         plans = list(evaluator.plans)
         for value, root in self.gradients.items():
             have, home = current(evaluator.tensors[value]._local).meta.layout, changes.get(root, root.meta.layout)
             plans.append(plan(have, home.reduced().with_dtype(have.dtype)))
-        return max(received_by_rank(plans).values(), default=0)
+        return _Traffic(max(received_by_rank(plans).values(), default=0), by_node)
 
 
-def _evaluated(nodes: Sequence[Node], changes: Mapping[Value, Layout]) -> Evaluator:
-    evaluator = Evaluator()
+def _evaluated(nodes: Sequence[Node], changes: Mapping[Value, Layout]) -> tuple[Evaluator, dict[Node, int]]:
+    """The evaluator that has run the ops with these changes, and the bytes that each op sent."""
+    evaluator, sent = Evaluator(), {}
     tensors = evaluator.tensors
     with evaluator.running():
         for node in nodes:
+            earlier = len(evaluator.plans)
             sharded = [value for value in node.step.reads if value.is_sharded]
             for value in sharded:
                 if value not in tensors:
@@ -143,12 +158,13 @@ def _evaluated(nodes: Sequence[Node], changes: Mapping[Value, Layout]) -> Evalua
                 mesh = sharded[0].meta.layout.mesh
                 operands = [tensors[v] if v.is_sharded else in_layout(v, v.layout_on(mesh)) for v in node.step.reads]
                 evaluator.run(node.step, operands=operands)
-                continue
-            for value, route in zip(sharded, node.strategy.plans, strict=False):  # it needs the layouts that it had
-                if value.meta.shape == route.dst.shape:
-                    to_layout(current(tensors[value]._local), route.dst)
-            tensors.update({value: abstract_tensor(value.meta) for value in node.step.makes})
-    return evaluator
+            else:  # it needs the layouts that it had
+                for value, route in zip(sharded, node.strategy.plans, strict=False):
+                    if value.meta.shape == route.dst.shape:
+                        to_layout(current(tensors[value]._local), route.dst)
+                tensors.update({value: abstract_tensor(value.meta) for value in node.step.makes})
+            sent[node] = busiest_bytes(evaluator.plans[earlier:])
+    return evaluator, sent
 
 
 def _layouts_like(layout: Layout) -> list[Layout]:

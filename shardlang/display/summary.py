@@ -10,7 +10,7 @@ import attrs
 from shardlang.auto.solution import Solution
 from shardlang.auto.step import starred
 from shardlang.core.errors import ShardingError
-from shardlang.display.advice import Adviser, Change
+from shardlang.display.advice import Adviser
 from shardlang.graph.nodes import Graph, Node
 from shardlang.plans.steps import busiest_bytes
 
@@ -71,15 +71,11 @@ def _findings(graph: Graph) -> list[dict[str, Any]]:
         if node.op != "reduce_gradients" and not node.explicit and (node.fallback or any(p.moves for p in node.plans)):
             groups[_module(node), node.op, node.line, node.fallback, node.backward].append(node)
     findings, adviser = [], Adviser(graph) if groups else None
-    advised: set[Change | None] = set()
     least = LEAST_SHARE * sum(map(_sent, graph.nodes))
     ordered = sorted(groups.items(), key=lambda pair: (not pair[0][3], -sum(map(_sent, pair[1]))))
     for i, ((module, op, line, fallback, _), nodes) in enumerate(ordered):
         matters = fallback or sum(map(_sent, nodes)) >= least
-        change = adviser.change_for(nodes[0]) if adviser and matters and i < MAX_FINDINGS else None
-        if change in advised:
-            change = None  # its saving is counted once
-        advised.add(change)
+        change = adviser.change_for(nodes) if adviser and matters and i < MAX_FINDINGS else None
         if change or fallback:
             row = {"module": module, "op": op, "line": line, "fallback": fallback, "times": len(nodes)}
             advice = change and {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,20 +14,23 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from shardlang import _torch
+from shardlang.core.cuts import whole
 from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.layout import Layout
 from shardlang.graph.nodes import Graph, Node, link, relinked
 from shardlang.graph.program import Apply, Instruction, Scope, Value, results_of
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.rules.call import Result, leaves_of
-from shardlang.rules.schemas import is_view, written_names
+from shardlang.rules.call import Result, leaves_of, substitute
+from shardlang.rules.schemas import is_view, written_leaves, written_names
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.traits import Phase
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
+from shardlang.tensor.abstract import abstract_tensor, spare_generators, without_data
 from shardlang.tensor.actions import LocalCall
-from shardlang.tensor.local_shards import LocalShards, Memory
+from shardlang.tensor.dispatch import dispatch
+from shardlang.tensor.local_shards import LocalShards, Memory, dense_meta
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -169,19 +173,30 @@ def strict() -> Iterator[None]:
 
 
 class _Strict(observers.Observer):
-    def __init__(self) -> None:
-        self.ops: list[Any] = []
+    def __init__(self, advises: bool = True) -> None:
+        self.advises = advises
+        self.calls: list[tuple[Any, tuple, dict]] = []
+        self.strategy: Strategy | None = None  # of the outermost call
 
     def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
-        self.ops.append(op)
+        if not self.calls:
+            self.strategy = None
+        self.calls.append((op, args, kwargs))
         try:
             return proceed(op, args, kwargs)
         finally:
-            self.ops.pop()
+            self.calls.pop()
+
+    def chose(self, strategy: Strategy) -> None:
+        if len(self.calls) == 1:
+            self.strategy = strategy
 
     def moving(self, plan: Plan, explicit: bool) -> None:
         if plan.moves and not explicit:
-            raise _refusal(plan, self.ops[0] if self.ops else "a view", user_line())
+            # The user cannot reshard the operands of a backward op.
+            advises = self.advises and self.calls and _torch.backward_node() is None
+            advice = _advice(*self.calls[0], self.strategy) if advises else ""
+            raise _refusal(plan, self.calls[0][0] if self.calls else "a view", user_line(), advice)
 
     def replayed(self, nodes: Sequence[Any]) -> None:
         for node in nodes:
@@ -190,11 +205,51 @@ class _Strict(observers.Observer):
                     raise _refusal(plan, node.op, node.line)
 
 
-def _refusal(plan: Plan, op: Any, line: str) -> ShardingError:
-    return ShardingError(
-        f"{op} at {line} would move data, which strict() forbids\n  {plan!r}\n"
-        f'  If the move is meant, ask for it first, with x.reshard("{plan.dst.spec}").'
-    )
+def _refusal(plan: Plan, op: Any, line: str, advice: str = "") -> ShardingError:
+    return ShardingError(f"{op} at {line} would move data, which strict() forbids\n  {plan!r}{advice}")
+
+
+def _advice(op: Any, args: tuple, kwargs: dict, strategy: Strategy | None) -> str:
+    """Reshards of the operands after which the op was seen to move nothing; empty if none is found."""
+    tensors = leaves_of((args, kwargs), torch.Tensor)
+    metas = {i: tensor._local.meta for i, tensor in enumerate(tensors) if isinstance(tensor, ShardedTensor)}
+    written = set(map(id, written_leaves(op, args, kwargs)))  # a reshard is a copy, which would take the write
+    given = {i: meta.layout for i, meta in metas.items() if id(tensors[i]) not in written}
+
+    def passes(changes: dict[int, Layout]) -> bool:
+        with contextlib.suppress(Exception), without_data(_Strict(advises=False)) as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            spare_generators((args, kwargs), stack)
+            operands = list(tensors)
+            for i, meta in metas.items():
+                new = dense_meta(changes[i], meta.device, NO_DATA, meta.stride) if i in changes else meta.on(NO_DATA)
+                operands[i] = abstract_tensor(new)
+            remaining = iter(operands)
+            dispatch(op, *substitute((args, kwargs), torch.Tensor, lambda _: next(remaining)))
+            return True
+        return False
+
+    if passes({}):  # what moves is not an operand, but the tensor that one is a view of
+        return ""
+    for layouts in _candidates(given, strategy):
+        changes = {i: layout for i, layout in layouts.items() if layout != given[i]}
+        if changes and passes(changes):
+            asked = [
+                f'operand {i}, {new.shape} as "{given[i].spec}", with .reshard("{new.spec}")'
+                for i, new in changes.items()
+            ]
+            return f"\n  If the move is meant, ask for it first: {'; '.join(asked)}."
+    return ""
+
+
+def _candidates(given: dict[int, Layout], strategy: Strategy | None) -> Iterator[dict[int, Layout]]:
+    """The layouts that the op chose; then one operand with one dimension gathered; then all gathered."""
+    if strategy is not None:
+        yield {i: plan.dst for i, plan in enumerate(strategy.plans) if i in given and plan.moves}
+    for i, layout in given.items():
+        for dim, size in enumerate(layout.shape):
+            yield {i: layout.with_cuts(whole(size) if d == dim else cut for d, cut in enumerate(layout.cuts))}
+    yield {i: layout.gathered() for i, layout in given.items()}
 
 
 class Scopes:

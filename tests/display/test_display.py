@@ -148,6 +148,20 @@ def test_the_report_puts_first_a_change_that_really_helps(tmp_path):
     assert len(data["nodes"]) == len(graph.nodes)
 
 
+def test_the_report_gives_each_saving_once_on_the_row_that_it_shrinks(tmp_path):
+    x, y = sl.ones((64, 64), "S0R", MESH), sl.ones((64, 64), "RS0", MESH)
+    u, v = sl.ones((32, 32), "S1R", MESH), sl.ones((32, 32), "RS1", MESH)
+    with sl.record() as graph:
+        x + y
+        y * x
+        y - x
+        u / v
+    graph.save(tmp_path / "report.json")
+    rows = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert [row["op"] for row in rows] == ["aten.add.Tensor", "aten.div.Tensor"]
+    assert sum(row["change"]["bytes_before"] - row["change"]["bytes_after"] for row in rows) == max(graph.received)
+
+
 @pytest.mark.parametrize("fully_sharded", [False, True])
 def test_advice_on_a_solution_beats_the_solution(fully_sharded, tmp_path):
     config = transformers.GPT2Config(n_embd=256, n_head=4, n_layer=2, vocab_size=4096)

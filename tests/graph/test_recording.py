@@ -1,6 +1,7 @@
 """`record` and `strict`."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -50,3 +51,37 @@ def test_strict_refuses_only_an_implicit_move():
         with pytest.raises(sl.ShardingError, match=r"test_recording\.py:\d+ would move"):
             x + x.t()
     assert torch.equal((x + x.t()).full(), torch.full((4, 4), 2.0))
+
+
+@pytest.mark.parametrize(
+    ("fn", "specs", "advice"),
+    [
+        (lambda x: x[1:], ["S0S1"], {0: "RS1"}),
+        (lambda x: x.flip(1), ["S0S1"], {0: "S0R"}),
+        (lambda x, y: x.add_(y), ["S0R", "RS0"], {1: "S0R"}),
+        (lambda x, y: torch.cat([x, y]), ["S0R", "RS0"], None),
+        (sl.sharded_op("n d -> n d", whole="n")(lambda x: x.cumsum(0)), ["S0R"], {0: "RS0"}),
+        (torch.mm, ["S0S1", "S1S0"], None),
+        (lambda x: x.cumprod_(0), ["S0R"], {}),
+    ],
+)
+def test_strict_advises_only_reshards_that_help(fn, specs, advice):
+    plain = [torch.randn(4, 4) for _ in specs]
+    tensors = [sl.shard(x, spec, sl.Mesh((2, 2))) for x, spec in zip(plain, specs, strict=True)]
+    with sl.strict():
+        with pytest.raises(sl.ShardingError, match="would move") as caught:
+            fn(*tensors)
+        given = {int(i): spec for i, spec in re.findall(r'operand (\d).*?reshard\("(\w+)"\)', str(caught.value))}
+        assert given == advice if advice is not None else given
+        if given:
+            assert all(spec != specs[i] for i, spec in given.items())
+            found = fn(*(x.reshard(given[i]) if i in given else x for i, x in enumerate(tensors)))
+            torch.testing.assert_close(found.full(), fn(*plain))
+
+
+def test_strict_gives_no_advice_for_a_backward_op_or_a_jitted_one():
+    x = sl.ones((4, 4), "S0R", MESH, requires_grad=True)
+    for refused in (x[1:].sum().backward, lambda: sl.jit(lambda x: x[1:])(x)):
+        with sl.strict(), pytest.raises(sl.ShardingError, match="would move") as caught:
+            refused()
+        assert "reshard(" not in str(caught.value)
