@@ -4,6 +4,9 @@ A rank that meets a kind of collective for the first time publishes it and waits
 uses the process group, where a rank that skips the check would read it as data. Such a rank goes on to wait for data.
 When that takes long, its watchdog publishes for it, and the difference comes to light.
 
+Where messages have no tags, collectives that differ can still be paired. So the ranks also keep a digest of all that
+they have run, and compare it at every check: at the latest after `MAX_UNCHECKED` moves, or when a value is read.
+
 While the ranks agree, what one of them sends to the store and reads from it does not depend on their number.
 """
 
@@ -34,11 +37,14 @@ from shardlang.runtime.faults import SLOW_SECONDS, FaultDetector
 from shardlang.runtime.store import Store, StoreCollective, poll
 from shardlang.runtime.transport import Transport
 
+MAX_UNCHECKED = 256  # moves, where messages have no tags
 _DRAW = "a random draw"
 
 
 class CheckedTransport(Transport):
     """The part of a real rank's transport that needs only the store. The callbacks are those of `FaultDetector`."""
+
+    has_tags = True  # whether a message reaches only the collective that it is for
 
     def __init__(
         self, store: Store, rank: int, disconnect: Callable[[], None], is_disconnected: Callable[[int], bool]
@@ -48,14 +54,24 @@ class CheckedTransport(Transport):
         self.faults = FaultDetector(self._log, disconnect, is_disconnected)
         self._check_everything = environment.check_everything()
 
-    def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> CollectiveId | None:
+    def begin(
+        self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str], history: int = 0
+    ) -> CollectiveId | None:
         sequence = self._sequence(meshes)
         if sequence is None:
             return None
-        collective_id = sequence.next_id(key, describe, checked=self._check_everything or key not in sequence.known)
-        if collective_id.checked:
+        sequence.moves += 1
+        is_due, sequence.check_next = sequence.check_next or sequence.moves % MAX_UNCHECKED == 0, False
+        checked = self._check_everything or key not in sequence.known or (is_due and not self.has_tags)
+        collective_id = sequence.next_id(key, describe, checked, history=history)
+        if checked:
             self._compare(collective_id, key)
+        sequence.past = hash((sequence.past, history, zlib.crc32(collective_id.what.encode())))
         return collective_id
+
+    def check_next(self, mesh: Mesh) -> None:
+        if sequence := self._log.sequence_for((mesh,)):
+            sequence.check_next = True
 
     def all_equal(self, mesh: Mesh, what: str, value: Callable[[], Any], once: bool = False) -> bool:
         sequence = self._sequence((mesh,))
@@ -137,6 +153,8 @@ class CheckedTransport(Transport):
             if (tally.other_collectives or tally.other_values) and self._log.any_late(collective_id):
                 raise self.faults.fail(self._difference(collective_id))  # a rank has gone on, and cannot go back
             if tally.other_collectives:
+                if len({entry["past"] for entry in self._log.entries(collective_id).values()}) > 1:
+                    raise self.faults.fail(self._difference(collective_id))  # wrong data has moved already
                 sequence.known.pop(key, None)
                 sequence.rng_digest, sequence.common_seed = 0, None
                 raise ShardingError(self._difference(collective_id))  # no data has moved, so the job can go on

@@ -41,8 +41,13 @@ class CollectiveSequence:
     recent: deque[CollectiveId] = attrs.Factory(lambda: deque(maxlen=MAX_RECENT))
     rng_digest: int = 0  # of the random keys used since the ranks last compared theirs
     common_seed: int | None = None  # this rank's seed, while all generators are known to agree
+    moves: int = 0  # how many of the collectives were moves of data
+    past: int = 0  # a digest of those moves
+    check_next: bool = False
 
-    def next_id(self, key: Hashable, describe: Callable[[], str], checked: bool, value: Any = None) -> CollectiveId:
+    def next_id(
+        self, key: Hashable, describe: Callable[[], str], checked: bool, value: Any = None, history: int = 0
+    ) -> CollectiveId:
         known = self.known.get(key)
         if known is None:
             if len(self.known) >= MAX_KNOWN:
@@ -53,9 +58,10 @@ class CollectiveSequence:
             known = self.known[key] = what, zlib.crc32(what.encode())
         what, checksum = known
         self.count += 1
-        tag = (checksum ^ self.rng_digest) + self.count * 64
+        tag = (checksum ^ self.rng_digest) + history + self.count * 64
         value_digest = "" if value is None else digest(json.dumps(value))
-        collective_id = CollectiveId(self, self.count, what, user_line(), self.rng_digest, value_digest, tag, checked)
+        digests = {"rng": self.rng_digest, "history": history, "past": self.past}
+        collective_id = CollectiveId(self, self.count, what, user_line(), digests, value_digest, tag, checked)
         self.recent.append(collective_id)
         return collective_id
 
@@ -68,7 +74,7 @@ class CollectiveId:
     number: int
     what: str
     line: str  # the user's
-    rng_digest: int
+    digests: dict[str, int]  # of the random keys, the ops behind its data, and the moves before it
     value_digest: str
     last_tag: int
     checked: bool  # whether this rank waits to compare it with the others'
@@ -124,14 +130,14 @@ class CollectiveLog:
                 return
             collective_id.published = True
         key, late = collective_id.store_key, not collective_id.checked
-        own = {"what": collective_id.what, "rng": collective_id.rng_digest, "line": collective_id.line, "late": late}
+        own = {"what": collective_id.what, "line": collective_id.line, "late": late, **collective_id.digests}
         proposed = json.dumps([self.rank, own, collective_id.value_digest])
         first_rank, first, first_value = json.loads(self.store.write_first(f"{key}/first", proposed))
         changes = {name: field for name, field in own.items() if field != first[name]}
         self.store.append(f"{key}/log", json.dumps([self.rank, changes]) + "\n")
         if late:
             self.store.write(f"{key}/late", "yes")
-        other_collective = "what" in changes or "rng" in changes
+        other_collective = not changes.keys() <= {"line", "late"}
         other_value = collective_id.value_digest != first_value
         self.store.add(f"{key}/tally", 1 + other_collective * _FIELD + other_value * _FIELD**2)
         if late or first_rank == self.rank:
@@ -208,12 +214,24 @@ def format_by_rank(values: dict[int, Any]) -> str:
 
 
 def describe_mismatch(collective_id: CollectiveId, entries: dict[int, dict]) -> str:
-    """An error message if the entries differ in their collective or their random state; otherwise empty."""
-    if len({entry["what"] for entry in entries.values()}) > 1:
+    """An error message if the entries differ in their collective or in one of its digests; otherwise empty."""
+
+    def differ(field: str) -> bool:
+        return len({entry[field] for entry in entries.values()}) > 1
+
+    if differ("what"):
         lines = format_by_rank({rank: f"{entry['what']} at {entry['line']}" for rank, entry in entries.items()})
         advice = "Look for a batch of another size, or a branch that only some ranks take."
         return f"the ranks disagree at step {collective_id.number}\n{lines}\n  {SAME_PROGRAM} {advice}"
-    if len({entry["rng"] for entry in entries.values()}) > 1:
+    if differ("rng"):
         lines = format_by_rank({rank: f"random state {entry['rng']:08x}" for rank, entry in entries.items()})
         return f"the ranks' random generators fell out of step before {collective_id}\n{lines}\n  {OWN_GENERATOR}"
+    for field, problem in [
+        ("past", f"the ranks took different steps before step {collective_id.number}, so their data may be wrong"),
+        ("history", f"the ranks disagree at step {collective_id.number}: its tensors were computed by different ops"),
+    ]:
+        if differ(field):
+            rows = {rank: f"{e['what']} at {e['line']}, {field} {e[field] % 16**8:08x}" for rank, e in entries.items()}
+            advice = "Look for an item(), a full() or a write that only some ranks make, or a number that differs."
+            return f"{problem}\n{format_by_rank(rows)}\n  {SAME_PROGRAM} {advice}"
     return ""

@@ -49,6 +49,7 @@ class Distributed(CheckedTransport):
         self._connected = False  # whether the GPU's backend has had its first call
         self._probes: deque[Any] = deque(maxlen=64)  # keeps the latest receives of `_probe` alive
         super().__init__(Store(store), dist.get_rank(), self._disconnect, self._is_disconnected)
+        self.has_tags = gpu is None
 
     def positions(self, mesh: Mesh) -> Sequence[int]:
         position = mesh.positions.get(self.rank)
@@ -60,8 +61,10 @@ class Distributed(CheckedTransport):
     def prefers_collectives(self, mesh: Mesh, device: torch.device) -> bool:
         return self._network_device(device).type in self.native
 
-    def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> CollectiveId | None:
-        collective_id = super().begin(meshes, key, describe)
+    def begin(
+        self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str], history: int = 0
+    ) -> CollectiveId | None:
+        collective_id = super().begin(meshes, key, describe, history)
         if self.gpu and not self._connected and collective_id and all(mesh.size == self.size for mesh in meshes):
             # NCCL's first batch of messages needs every rank, also those that have no message.
             first = torch.zeros(1, device=self.gpu)

@@ -28,6 +28,7 @@ class Move(NamedTuple):
     device: torch.device
     into: Shards | None = None
     borrow: bool = False
+    history: int = 0  # of the data, which the ranks must agree on
 
 
 class InFlightMoves:
@@ -35,10 +36,12 @@ class InFlightMoves:
 
     def __init__(self, transport: Transport, moves: Sequence[Move]) -> None:
         self._transport, self._collective_id = transport, None
-        sent = tuple((m.plan, m.device.type) for m in moves if m.plan.communicates and m.device.type != "meta")
-        if sent:
-            meshes = (sent[0][0].src.mesh, sent[0][0].dst.mesh)
-            self._collective_id = transport.begin(meshes, sent, lambda: "; ".join(itertools.starmap(_title, sent)))
+        if sent := [move for move in moves if move.plan.communicates and move.device.type != "meta"]:
+            meshes, history = (sent[0].plan.src.mesh, sent[0].plan.dst.mesh), hash(tuple([m.history for m in sent]))
+            key = tuple([(move.plan, move.device.type) for move in sent])
+            self._collective_id = transport.begin(
+                meshes, key, lambda: "; ".join(itertools.starmap(_title, key)), history
+            )
         self._generators = {i: _run(transport, move) for i, move in enumerate(moves)}
         self._results: list[Shards] = [[] for _ in moves]
         self._advance(dict.fromkeys(self._generators))
@@ -65,7 +68,7 @@ def _title(plan: Plan, device: str) -> str:
 
 
 def _run(transport: Transport, move: Move) -> _RequestGenerator:
-    plan, shards, device, into, borrow = move
+    plan, shards, device, into, borrow, _ = move
     if device.type == "meta":
         shapes = map(plan.dst.local_shape, transport.positions(plan.dst.mesh))
         return into or [torch.empty(shape, dtype=plan.dst.dtype, device=device) for shape in shapes]

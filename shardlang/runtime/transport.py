@@ -110,8 +110,14 @@ class Transport:
         """Whether an all-gather or an all-to-all beats the same blocks sent as messages."""
         return False
 
-    def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str]) -> Any:
-        """The id, for `start`, of a collective among the ranks of `meshes`. They compare it if `key` is new."""
+    def begin(self, meshes: tuple[Mesh, ...], key: Hashable, describe: Callable[[], str], history: int = 0) -> Any:
+        """The id, for `start`, of a collective among the ranks of `meshes`. They compare it if `key` is new.
+
+        `history` tells apart the collectives of one `key` that carry different tensors.
+        """
+
+    def check_next(self, mesh: Mesh) -> None:
+        """The next collective on `mesh` gives the user a value, so it must not be paired with another."""
 
     def start(self, collective_id: Any, request: SendRecv | Collective) -> WaitFn:
         """Start `request`. Calling the result waits, and gives a collective's outputs."""
