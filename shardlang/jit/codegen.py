@@ -23,10 +23,11 @@ from shardlang.graph.program import (
     Value,
     WaitBucket,
 )
+from shardlang.jit.call_history import Ancestry, CallHistory, ProgramHistory
 from shardlang.rules.call import leaves
 from shardlang.runtime.interpreter import InFlightMoves, Move
 from shardlang.runtime.transport import NO_DATA, Shards
-from shardlang.tensor import checks
+from shardlang.tensor import checks, history
 from shardlang.tensor.actions import Argument, LocalCall, fitted
 from shardlang.tensor.local_shards import TensorMeta, in_order, meta_of
 from shardlang.tensor.random_keys import draw_key
@@ -39,17 +40,18 @@ def real(meta: TensorMeta) -> TensorMeta:
 
 
 def generate(program: Program, compiler: Callable[[Any], Any] | None) -> Callable[..., list[Any]]:
-    """`run(inputs, emit)`: from a flat list of shards, which it empties, to another.
+    """`run(inputs, emit, call)`: from a flat list of shards, which it empties, to another. `call` is a `CallHistory`.
 
     A `compiler` is given a function for each stretch of aten calls.
     """
     writer = _Writer(program, compiler is None)
-    rows = [writer.row(step, dead) for step, dead in zip(program.body, program.last_uses(), strict=True)]
+    rows = [row for pair in zip(program.body, program.last_uses(), strict=True) for row in writer.rows(*pair)]
     lines = [f"[{writer.listed(program.inputs)}] = inputs", "inputs.clear()"]
+    lines.append(f"call.program = {writer.constant(writer.history)}")
     for compiled, group in itertools.groupby(rows, lambda row: compiler is not None and row.aten):
         stretch = list(group)
         lines += writer.compiled(stretch, compiler) if compiled else [line for row in stretch for line in row.lines]
-    return writer.function("inputs, emit", [*lines, f"return [{writer.listed(program.outputs)}]"])
+    return writer.function("inputs, emit, call", [*lines, f"return [{writer.listed(program.outputs)}]"])
 
 
 class _Row(NamedTuple):
@@ -63,11 +65,17 @@ class _Row(NamedTuple):
 class _Bucket:
     transfers: Sequence[Reshard]
     metas: list[TensorMeta]
+    ancestry: Ancestry
 
-    def start(self, *shards: Shards, into: Shards | None = None) -> InFlightMoves:
+    def start(self, call: CallHistory, *shards: Shards, into: Shards | None = None) -> InFlightMoves:
+        plan, compared = self.transfers[0].plan, 0
+        if plan.communicates:  # as do all that share a bucket
+            past = call.past(self.ancestry, plan.src.mesh)
+            history.compare_plain([past])
+            compared = 0 if history.effect_of(plan).new_ranks else past.history
         rows = zip(self.transfers, shards, self.metas, strict=True)
         return InFlightMoves(
-            self.metas[0].transport, [Move(t.plan, s, meta.device, into, t.borrow) for t, s, meta in rows]
+            self.metas[0].transport, [Move(t.plan, s, meta.device, into, t.borrow, compared) for t, s, meta in rows]
         )
 
     def wait(self, in_flight: InFlightMoves) -> Shards:
@@ -79,6 +87,8 @@ class _Writer:
     def __init__(self, program: Program, bare: bool) -> None:
         self.numbers, self.bare = program.numbers(), bare
         self.constants: dict[str, Any] = {"in_order": in_order, "leaves": leaves}
+        self.history = ProgramHistory(program)
+        self._unnoted = set(self.history.lines)
 
     def names(self, value: Value, count: int = 1) -> list[str]:
         """A variable for each shard. A plain tensor stands for `count` of them."""
@@ -97,12 +107,16 @@ class _Writer:
         exec(compile("\n    ".join([f"def run({parameters}):", *lines]), "<shardlang program>", "exec"), self.constants)
         return self.constants["run"]
 
-    def row(self, step: Instruction, dead: list[Value]) -> _Row:
+    def rows(self, step: Instruction, dead: list[Value]) -> Iterator[_Row]:
+        for value in step.reads if not isinstance(step, Apply) else ():
+            if value in self._unnoted:
+                self._unnoted.remove(value)
+                yield _Row(step, [], [f"call.note({self.constant(value)}, {self.listed([value])})"], False)
         calls: list[LocalCall] = []
         lines = list(self._lines(step, calls))
         if freed := self.listed(dead):
             lines.append(f"del {freed}")
-        return _Row(step, dead, lines, bool(calls) and all(isinstance(c.fn, _torch.OpOverload) for c in calls))
+        yield _Row(step, dead, lines, bool(calls) and all(isinstance(c.fn, _torch.OpOverload) for c in calls))
 
     def compiled(self, rows: list[_Row], compiler: Any) -> list[str]:
         made, dead = [v for row in rows for v in row.step.makes], {v for row in rows for v in row.dead}
@@ -123,19 +137,19 @@ class _Writer:
                 arguments, names = ([self.listed([v]) for v in values] for values in (step.reads, step.makes))
                 yield from self._call(step.call, arguments, names, step.picks)
             case StartBucket():
-                yield f"{made} = {self._bucket(step.transfers)}.start({self._sources(step.transfers)})"
+                yield f"{made} = {self._bucket(step.transfers)}.start(call, {self._sources(step.transfers)})"
             case WaitBucket():
                 yield f"[{made}] = {self._bucket(step.transfers)}.wait({self.listed(step.reads[:1])})"
             case Reshard() if step.writes:
                 into = self.listed(
                     step.reads[1:], len(checks.transport(step.plan.dst.mesh).positions(step.plan.dst.mesh))
                 )
-                yield f"{self._bucket([step])}.start({self._sources([step])}, into=[{into}]).wait()"
+                yield f"{self._bucket([step])}.start(call, {self._sources([step])}, into=[{into}]).wait()"
             case Reshard() if step.borrow and not step.plan.steps and step.reads[0].meta is step.makes[0].meta:
                 yield f"[{made}] = [{self.listed(step.reads)}]"
             case Reshard():
                 bucket = self._bucket([step])
-                yield f"[{made}] = {bucket}.wait({bucket}.start({self._sources([step])}))"
+                yield f"[{made}] = {bucket}.wait({bucket}.start(call, {self._sources([step])}))"
             case Unwrap():
                 require_shards(real(step.reads[0].meta), "full()")
                 yield f"{made} = {self.names(step.reads[0])[0]}"
@@ -175,9 +189,8 @@ class _Writer:
     def _bucket(self, transfers: Sequence[Reshard]) -> str:
         ends: list[Any] = [(t.makes or t.reads[1:])[0].meta for t in transfers]
         pairs = zip(transfers, ends, strict=True)
-        return self.constant(
-            _Bucket(transfers, [real(meta_of(t.plan.dst, e.stride, e.device, NO_DATA)) for t, e in pairs])
-        )
+        metas = [real(meta_of(t.plan.dst, e.stride, e.device, NO_DATA)) for t, e in pairs]
+        return self.constant(_Bucket(transfers, metas, self.history.of_moves(transfers)))
 
     def _sources(self, transfers: Sequence[Reshard]) -> str:
         counts = [len(checks.transport(t.plan.src.mesh).positions(t.plan.src.mesh)) for t in transfers]

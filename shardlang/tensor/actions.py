@@ -24,7 +24,7 @@ from shardlang.rules.costs import Work, all_bytes
 from shardlang.rules.table import TABLE
 from shardlang.runtime.interpreter import InFlightMoves, Move
 from shardlang.runtime.transport import NO_DATA, Shards, identity
-from shardlang.tensor import observers
+from shardlang.tensor import history, observers
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, in_order, meta_of
 
 
@@ -91,6 +91,8 @@ class Task:
     """Results that only a matching backward kernel reads, whose local shapes are the kernel's affair."""
     op: Any = None
     """The op that it runs, whose entry in the table gives its cost."""
+    seed: int = attrs.field(default=attrs.Factory(lambda task: history.seed_of(task.name), True), kw_only=True)
+    """What it adds to the history of its results."""
     functions: list[Callable[..., Any]] | None = attrs.field(default=None, init=False)
 
     def work(self, layouts: Sequence[Layout]) -> Work:
@@ -151,10 +153,11 @@ def start(
         for _, plan, _ in jobs:
             observer.moving(plan, explicit)
     results = [target if isinstance(target, LocalShards) else LocalShards(target, []) for _, _, target in jobs]
-    moves = [
-        Move(plan, local.shards, result.meta.device, result.shards if result is target else None, borrow)
-        for (local, plan, target), result in zip(jobs, results, strict=True)
-    ]
+    moves = []
+    for (local, plan, target), result in zip(jobs, results, strict=True):
+        into = result.shards if result is target else None
+        moves.append(Move(plan, local.shards, result.meta.device, into, borrow, history.moving(local, plan, result)))
+    history.compare_plain([local.memory for local, plan, _ in jobs if plan.communicates])
     transport = results[0].meta.transport
     in_flight = None if transport is NO_DATA else InFlightMoves(transport, moves)
 
@@ -198,12 +201,12 @@ def compute(task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any] 
             LocalShards(meta, shards if i in task.unchecked else list(map(in_order, shards, meta.local_strides)))
             for i, (meta, shards) in enumerate(zip(task.metas, columns, strict=True))
         ]
+        history.computed(task.seed, operands, scalars, results, task.writes)
     else:
-        base = operands[0]
         rows_of_views = zip(task.metas, columns, task.offsets, strict=True)
         results = [
-            LocalShards(meta, shards, base.memory, base.write_through, base.offset + n)
-            for meta, shards, n in rows_of_views
+            history.view_of(operands[0], meta, shards, n, task.seed + i)
+            for i, (meta, shards, n) in enumerate(rows_of_views)
         ]
     for observer in observers.active():
         observer.computed(task, operands, scalars, results)
@@ -291,7 +294,7 @@ def allocate(meta: TensorMeta, value: complex | None = None, pinned: bool = Fals
         fill = identity(layout.reduction, layout.dtype) if any(coords[a] for a in layout.pending) else value
         return LocalCall(_new_shard, (shape, dense_stride(shape, meta.stride), layout.dtype, meta.device, pinned, fill))
 
-    return compute(Task("allocate", call_at, (meta,)), ())[0]
+    return compute(Task("allocate", call_at, (meta,), seed=history.seed_of("allocate", value)), ())[0]
 
 
 def _new_shard(

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import operator
 import weakref
-import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,13 +20,13 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.rules.call import leaves_of
 from shardlang.runtime import environment
-from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.collective_log import digest, format_by_rank
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.job import transport_for
 from shardlang.runtime.transport import Transport
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Task
+from shardlang.tensor.history import OWN_DATA, checksum
 from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -38,13 +37,6 @@ def transport(mesh: Mesh) -> Transport:
     if isinstance(found, Distributed):
         _check_every_op_if_asked()
     return found
-
-
-def checksum(tensor: torch.Tensor) -> str:
-    if tensor.is_meta:
-        return "no data"
-    data = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return f"checksum {zlib.crc32(as_bytes(data).numpy().data):08x}"
 
 
 def same_data(tensors: Mapping[str, tuple[torch.Tensor, Layout]], transport: Transport, once: bool) -> None:
@@ -168,7 +160,7 @@ def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Distri
                 kind = "replicated" if isinstance(tensors[i], ShardedTensor) else "plain"
                 raise ShardingError(
                     f"{kind} operand {i} of {op} at {user_line()} differs between ranks\n{format_by_rank(group)}\n"
-                    "  Every rank must hold the same values for it. Use from_local for data that is each rank's own."
+                    f"  {OWN_DATA}"
                 )
 
 

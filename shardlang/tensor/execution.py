@@ -20,7 +20,7 @@ from shardlang.rules.schemas import is_view, written_names
 from shardlang.rules.strategy import Site, Strategy
 from shardlang.rules.table import TABLE
 from shardlang.runtime.transport import identity
-from shardlang.tensor import observers
+from shardlang.tensor import history, observers
 from shardlang.tensor.actions import Argument, LocalCall, Opaque, Task, borrow, compute, move, run_local
 from shardlang.tensor.gathers import gather_activation, gather_weight
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order, meta_of
@@ -28,6 +28,8 @@ from shardlang.tensor.random_keys import draw_key, is_random, seeded
 from shardlang.tensor.replicas import always_varies, deterministically, from_first_replica, must_be_deterministic
 from shardlang.tensor.sharded import ShardedTensor, local_of, replicated_shards, require_shards, wrap
 from shardlang.tensor.write_through import record_write, write_through_copy
+
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 
 # Takes args, kwargs, the operands (each a `LocalShards` or a plain tensor) and the scalars that are not in the key.
 Decision: TypeAlias = Callable[[tuple, dict, list[Any], list[Any]], Any]
@@ -39,14 +41,20 @@ class _PlacedOperands:
     def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...]) -> None:
         self.call, self.strategy = call, strategy
         self.metas: tuple[TensorMeta, ...] = call.operands  # type: ignore[assignment]
-        self.plain = plain
-        self.written = _written(call)
+        self.written, self.seed = _written(call), _seed(call)
+        self.plain = {i: self._plain_operand(i) for i in plain}
         aliased = self.aliased = {*self.written, *([0] if is_view(call.op) else [])}
         self.moves = [
             (i, plan, self._mover(i, plan, i in aliased))
             for i, plan in enumerate(strategy.plans)
             if plan.steps or (i in plain and i in aliased)
         ]
+
+    def _plain_operand(self, i: int) -> history.PlainOperand | None:
+        """None if the op need not read the operand, which may then be uninitialised."""
+        if i in self.written or (i == 0 and self.call.get("beta") == 0):
+            return None
+        return history.plain_operand(self.metas[i], self.seed + i, f"plain operand {i} of {self.call.op}")
 
     def _mover(self, i: int, plan: Plan, aliased: bool) -> Callable[[list[LocalShards]], LocalShards]:
         """An operand that is written to, viewed or reduced becomes a write-through copy. Others are only read."""
@@ -67,8 +75,11 @@ class _PlacedOperands:
     def place(self, operands: list[Any]) -> list[LocalShards]:
         for observer in observers.active():
             observer.chose(self.strategy)
-        for i in self.plain:
-            operands[i] = replicated_shards(operands[i], self.metas[i])
+        for i, compared in self.plain.items():
+            tensor, operands[i] = operands[i], replicated_shards(operands[i], self.metas[i])
+            operands[i].memory.history = history.PLAIN
+            if compared:
+                compared.note(operands[i].memory, tensor)
         done: dict[Any, LocalShards] = {}
         given = list(operands)
         for i, plan, mover in self.moves:
@@ -119,6 +130,7 @@ class LocalRun(_PlacedOperands):
             tuple(result.offset for result in call.results) if is_view(call.op) else None,
             frozenset(i for i, n in enumerate(fresh) if terms and terms[n] is None),
             call.op,
+            seed=self.seed,
         )
         self.varies = always_varies(call)
         special = plain or self.moves or self.written or self.random or self.learn or fallback or self.varies
@@ -134,8 +146,10 @@ class LocalRun(_PlacedOperands):
             else:
                 shards = [fn(*[local.shards[i] for local in operands], *scalars) for i, fn in enumerate(task.functions)]
             if task.offsets is not None:
-                return wrap(LocalShards(meta, shards, base.memory, base.write_through, base.offset + task.offsets[0]))
-            return wrap(LocalShards(meta, list(map(in_order, shards, meta.local_strides))))
+                return wrap(history.view_of(base, meta, shards, task.offsets[0], task.seed))
+            result = LocalShards(meta, list(map(in_order, shards, meta.local_strides)))
+            history.derive(result.memory, task.seed, operands, scalars)
+            return wrap(result)
         if self.fallback:
             report_fallback(self.call.op)
         operands = self.place(operands)
@@ -143,6 +157,8 @@ class LocalRun(_PlacedOperands):
             scalars.append(draw_key(self.metas[0], self.call.get("generator"), steady=not self.fallback))
         if self.learn:
             returned = self._learned(run_local(task, operands, scalars))
+            made = [tensor._local for tensor in leaves_of(returned, ShardedTensor)]
+            history.computed(task.seed, operands, scalars, made, task.writes)
         elif self.single:
             returned = wrap(compute(task, operands, scalars)[0])
         else:
@@ -225,6 +241,17 @@ def like_results(call: Call, returned: Any, operands: Sequence[Any]) -> Any:
         return value
 
     return substitute(call.returned, Result | None, fitted)
+
+
+def _seed(call: Call) -> int:
+    """A value-blind op's numbers are those of its first call here, so each call adds its own instead."""
+    if is_view(call.op) or call.op in _COPIES:
+        source, results = call.operands[0], call.results if call.returned is not NotImplemented else ()
+        if [(r.shape, r.dtype) for r in results] == [(source.shape, source.dtype)] and (
+            call.op in _COPIES or (results[0].stride, results[0].offset) == (source.stride, 0)
+        ):
+            return history.SAME_VALUE
+    return history.seed_of(call.op, call.operands if TABLE.lookup(call.op).value_blind else (call.args, call.kwargs))
 
 
 def _written(call: Call) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ from shardlang.runtime import job
 from shardlang.runtime.collective_log import format_by_rank
 from shardlang.runtime.devices import resolved
 from shardlang.runtime.transport import NO_DATA, Transport
-from shardlang.tensor import checks, observers
+from shardlang.tensor import checks, history, observers
 from shardlang.tensor.actions import allocate, start
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
@@ -117,6 +117,7 @@ def _from_local(shards: Sequence[torch.Tensor], meta: TensorMeta) -> ShardedTens
         own.append(shard.clone() if start in seen else shard)  # replicas are written to one by one
         seen.add(start)
     local = LocalShards(meta, own)
+    local.memory.history = history.of_new_data(meta)
     local.exposed()
     return wrap(local)
 

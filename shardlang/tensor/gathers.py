@@ -25,7 +25,7 @@ from shardlang.core.mesh import Mesh
 from shardlang.plans.planner import plan
 from shardlang.rules.traits import Phase
 from shardlang.runtime.buckets import shares_bucket
-from shardlang.tensor import observers
+from shardlang.tensor import history, observers
 from shardlang.tensor.actions import Argument, LocalCall, Task, allocate, cast, compute, move, start
 from shardlang.tensor.local_shards import LocalShards, Memory, TensorMeta, meta_of
 
@@ -180,7 +180,9 @@ class _Gathers:
             count += 1
         for bucket in (requests[:count], requests[count : count + 1]):
             sources = [_remade(request) for request in bucket]
-            waits = _start([(local, r.target) for (local, _), r in zip(sources, bucket, strict=True)]) if bucket else []
+            # They travel with no past, which a rank that has freed the weight could not know.
+            jobs = [(LocalShards(s.meta, s.shards), r.target) for (s, _), r in zip(sources, bucket, strict=True)]
+            waits = _start(jobs) if jobs else []
             self._ahead.extend(map(_Prefetched, bucket, (writes for _, writes in sources), waits))
 
     def _drop_prefetched(self) -> None:
@@ -265,7 +267,7 @@ def _in_memory_order(
 ) -> LocalShards:
     """Gather with the dimensions in the order of their strides, which also spares packing a transpose."""
     there, order = _to_memory_order(local.meta)
-    return _from_memory_order(gather(_viewed(local, there), _reordered(target, order)), order)
+    return _from_memory_order(gather(_viewed(local, there), _reordered(target, order)).with_past_of(local), order)
 
 
 def _from_memory_order(local: LocalShards, order: tuple[int, ...]) -> LocalShards:
@@ -291,6 +293,5 @@ def _reordered(layout: Layout, order: tuple[int, ...]) -> Layout:
 def _permuting(meta: TensorMeta, order: tuple[int, ...]) -> Task:
     stride = tuple(meta.stride[dim] for dim in order)
     result = meta_of(_reordered(meta.layout, order), stride, meta.device, meta.transport, meta.traits)
-    return Task(
-        "permute", lambda _: LocalCall(torch.ops.aten.permute.default, (Argument(0), order)), (result,), offsets=(0,)
-    )
+    call = LocalCall(torch.ops.aten.permute.default, (Argument(0), order))
+    return Task("permute", lambda _: call, (result,), offsets=(0,), seed=history.SAME_VALUE)  # as each is undone

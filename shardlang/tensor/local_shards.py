@@ -83,6 +83,10 @@ class Memory:
     version = 0  # counts the writes to it
     owner: tuple[TensorMeta, Shards] | None = None  # a weight's own meta and shards, of which the others are views
     exposed: dict[tuple[TensorMeta, int], tuple[Shards, int]] | None = None  # handed to the user, at what version
+    # For `history`: a hash of the ops that made its data, and the plain operands of those that are yet to be compared.
+    history = 0
+    plain_uses: frozenset[Any] = frozenset()
+    trained = False  # whether it is a parameter's that has had a gradient, so that all ranks update it together
     # For `gathers`: what this memory is a cast of, a gathered copy of it, and its place in the order of a pass.
     cast_of: Any = None
     gathered: Any = None
@@ -98,7 +102,7 @@ class Memory:
 class LocalShards:
     """The shards of one tensor. Tensors that share memory share `memory`."""
 
-    __slots__ = ("__weakref__", "memory", "meta", "offset", "plain", "reduced", "shards", "write_through")
+    __slots__ = ("__weakref__", "memory", "meta", "offset", "plain", "reduced", "shards", "view", "write_through")
 
     def __init__(
         self,
@@ -107,6 +111,7 @@ class LocalShards:
         memory: Memory | None = None,
         write_through: WriteThrough | None = None,
         offset: int = 0,
+        view: int = 0,
     ) -> None:
         if memory is None:
             memory = Memory()
@@ -114,12 +119,22 @@ class LocalShards:
                 memory.owner = meta, shards
         self.meta, self.shards, self.memory, self.write_through = meta, shards, memory, write_through
         self.offset = offset  # the bytes before its first element in one device's storage
+        self.view = view  # a hash of the view ops that lead to it from its memory
         self.reduced: tuple[LocalShards, int] | None = None  # a pending tensor's value, and the writes before it
         self.plain: torch.Tensor | None = None  # the plain tensor that all shards are
 
+    @property
+    def history(self) -> int:
+        return self.memory.history + self.view
+
+    def with_past_of(self, source: LocalShards) -> LocalShards:
+        """Itself, which has new memory, now known to have the value of `source`."""
+        self.memory.history, self.memory.plain_uses = source.history, source.memory.plain_uses
+        return self
+
     def alias(self, meta: TensorMeta | None = None) -> LocalShards:
         """The same memory, under a meta with the same shards."""
-        twin = LocalShards(meta or self.meta, self.shards, self.memory, self.write_through, self.offset)
+        twin = LocalShards(meta or self.meta, self.shards, self.memory, self.write_through, self.offset, self.view)
         twin.plain = self.plain
         return twin
 

@@ -16,7 +16,7 @@ from shardlang.plans.planner import plan
 from shardlang.runtime import job
 from shardlang.runtime.devices import resolved
 from shardlang.runtime.transport import NO_DATA, SIMULATED, Transport
-from shardlang.tensor import checks, observers, padding
+from shardlang.tensor import checks, history, observers, padding
 from shardlang.tensor.actions import move
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
@@ -94,8 +94,16 @@ def gather(tensor: ShardedTensor) -> torch.Tensor:
     if meta.transport is not NO_DATA:
         require_shards(meta, "full()")
     local, whole = current(tensor._local), meta.layout.gathered()
+    about_to_read(local)
     result = _moved(local, dense_meta(whole, meta.device, meta.transport, meta.stride))
     return result.shards[0] if result.shards else _stand_in(result)
+
+
+def about_to_read(local: LocalShards) -> None:
+    """If the whole value has to be sent, have the ranks make sure that they all mean this tensor."""
+    layout = local.meta.layout
+    if plan(layout, layout.gathered()).communicates and local.meta.device.type != "meta":
+        local.meta.transport.check_next(layout.mesh)
 
 
 def _stand_in(local: LocalShards) -> torch.Tensor:
@@ -122,7 +130,9 @@ def _plain(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> LocalS
         mesh = Mesh(1, ranks=[source])
         tensor = tensor.to(meta.device) if transport.positions(mesh) else tensor
     whole = Layout.whole(tensor.shape, mesh, tensor.dtype)
-    return replicated_shards(tensor, meta_of(whole, tensor.stride(), tensor.device, transport))
+    local = replicated_shards(tensor, meta_of(whole, tensor.stride(), tensor.device, transport))
+    local.memory.history = history.of_new_data(meta)
+    return local
 
 
 class _Redistribute(torch.autograd.Function):
