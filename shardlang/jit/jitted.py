@@ -16,6 +16,7 @@ from shardlang.graph.evaluator import without_collection
 from shardlang.graph.nodes import relinked
 from shardlang.graph.program import Emit, Value
 from shardlang.jit import codegen, trees
+from shardlang.jit.call_history import CallHistory
 from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import overlap, spare_memory
@@ -143,11 +144,11 @@ class _Stage:
         self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
 
-    def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:
+    def __call__(self, shards: list[Any], call: CallHistory, emit: Any = None) -> list[Any]:
         for observer in observers.active():
             observer.replayed(self.nodes)
         with _torch.below_autograd(), _torch.without_autocast():
-            return self.code(shards, emit)
+            return self.code(shards, emit, call)
 
 
 class Planned:
@@ -169,12 +170,12 @@ class Planned:
         if self._written:
             _check_apart(inputs, self._written)
         if not self.trace.grads:
-            return self.run_forward(inputs)[0]
+            return self.run_forward(inputs, CallHistory(inputs))[0]
         return _JittedCall.apply(self, inputs, *[inputs[i] for i in self.trace.grads])
 
-    def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+    def run_forward(self, inputs: Sequence[torch.Tensor], call: CallHistory) -> tuple[list[torch.Tensor], list[Any]]:
         """The outputs, and the values that backward needs."""
-        shards, at = self.forward(_shards(inputs)), 0
+        shards, at = self.forward(_shards(inputs), call), 0
         tensors = list(inputs)
         for i, (meta, owner) in enumerate(self._outputs):
             count = 1 if meta is None else len(meta.positions)
@@ -185,11 +186,11 @@ class Planned:
                 local.write_through = WriteThrough(
                     local.alias(), LocalShards(meta, []), _refuse_write, _refuse_write, 0
                 )
-            tensors.append(wrap(local) if local else own[0].detach())
+            tensors.append(wrap(call.made(local, i)) if local else own[0].detach())
         for i in self._written:
             torch.autograd.graph.increment_version(inputs[i])
             if isinstance(tensor := inputs[i], ShardedTensor):
-                record_write(current(tensor._local))
+                record_write(call.wrote(current(tensor._local), i))
         return tensors[len(inputs) :], shards[at:]
 
     def backward_for(self, tangents: Sequence[torch.Tensor | None]) -> _Stage:
@@ -205,8 +206,9 @@ class _JittedCall(torch.autograd.Function):
     def forward(
         ctx: Any, planned: Planned, inputs: list[torch.Tensor], *trained: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
+        ctx.call = CallHistory(inputs)
         with torch.enable_grad():  # some kernels keep what their backward needs only then
-            outputs, ctx.saved = planned.run_forward(inputs)
+            outputs, ctx.saved = planned.run_forward(inputs, ctx.call)
         ctx.planned = planned
         ctx.leaves = {i: t for i, t in zip(planned.trace.grads, trained, strict=True) if getattr(t, "_gradient", None)}
         tensors = (*inputs, *outputs)
@@ -230,6 +232,7 @@ class _JittedCall(torch.autograd.Function):
             ctx.saved = None
         found: dict[int, Any] = dict.fromkeys(ctx.planned.trace.grads)
         direct = _torch.fills_every_grad()
+        call = CallHistory(tangents, ctx.call)
 
         def emit(index: int, shards: list[torch.Tensor]) -> None:
             """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
@@ -237,11 +240,11 @@ class _JittedCall(torch.autograd.Function):
             if meta is None:
                 found[index] = shards[0]
             elif direct and leaf is not None and not _torch.count_hooks(leaf):
-                reducer_of(leaf).accumulate(leaf, LocalShards(meta, shards))
+                reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index))
             else:
-                found[index] = wrap(LocalShards(meta, shards))
+                found[index] = wrap(call.made(LocalShards(meta, shards), index))
 
-        stage(shards, emit)
+        stage(shards, call, emit)
         return None, None, *found.values()
 
 

@@ -46,7 +46,7 @@ class Gradient:
     queued: bool = False  # whether the reducer has any of it
 
     def add(self, term: LocalShards) -> None:
-        tensor = wrap(LocalShards(term.meta, term.shards))
+        tensor = wrap(LocalShards(term.meta, term.shards).with_past_of(term))
         if self.total is None:
             self.total = tensor
         else:
@@ -84,6 +84,7 @@ class GradientReducer:
     def accumulate(self, leaf: ShardedTensor, term: LocalShards) -> None:
         """Add `term` to the leaf's gradient. Its shards become the gradient's."""
         gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.dtype)
+        leaf._local.memory.trained = True
         if term.meta.dtype != meta.dtype:
             term = cast(term, meta.dtype)
         with self._lock:
@@ -92,7 +93,7 @@ class GradientReducer:
             route = plan(term.meta.layout, meta.layout)
             if not route.communicates:
                 return gradient.add(move(term, route, meta))
-            gradient.meta, tensor = meta, wrap(LocalShards(term.meta, term.shards))
+            gradient.meta, tensor = meta, wrap(LocalShards(term.meta, term.shards).with_past_of(term))
             alike = [old for old in gradient.unreduced if old.sharding == tensor.sharding]
             if alike:
                 alike[0].add_(tensor)
@@ -230,6 +231,7 @@ def _collect(leaf: Any) -> None:
     if grad is None or gradient is None:
         return
     _pytorch_grad.__set__(leaf, None)
+    leaf._local.memory.trained = True
     if grad.layout != torch.strided:
         grad = grad.to_dense()
     if grad.requires_grad:  # backward(create_graph=True): stay differentiable

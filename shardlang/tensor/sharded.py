@@ -135,6 +135,7 @@ class ShardedTensor(torch.Tensor):
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
         local = refreshed(self._local)
         twin = memo[id(self)] = wrap(LocalShards(local.meta, [shard.clone() for shard in local.shards]), type(self))
+        twin._local.with_past_of(local)
         twin.__dict__.update(copy.deepcopy(own_attributes(self), memo))
         twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         return twin
