@@ -163,13 +163,14 @@ class PlainOperand:
         if self.checksums < MAX_CHECKSUMS and not _torch.is_faking():
             self.checksums += 1
             with _torch.without_modes():
-                use = use._replace(checksum=checksum(tensor), line=line or user_line())
+                use = use._replace(number=self.checksums, checksum=checksum(tensor), line=line or user_line())
         memory.plain_uses |= {use}
 
 
 class PlainUse(NamedTuple):
     operand: PlainOperand
     comparisons: int  # of the operand, before this use. The next one settles it.
+    number: int = 0  # among those with a checksum since then
     checksum: str = ""
     line: str = ""
 
@@ -208,7 +209,7 @@ def compare_plain(memories: Iterable[Memory]) -> None:
     uses = [use for memory in memories if memory.plain_uses for use in due(memory)]
     if not uses:
         return
-    uses.sort(key=lambda use: (use.operand.order, use.checksum))
+    uses.sort(key=lambda use: (use.operand.order, use.number))
     transport, mesh = uses[0].operand.transport, uses[0].operand.mesh
     own: dict[str, list[str]] = {}
     for use in filter(lambda use: use.checksum, uses):

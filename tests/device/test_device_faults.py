@@ -1,12 +1,17 @@
 """On NCCL a wait returns at once, and nothing notices a lost peer. A fault still ends the job, with its cause."""
 
+import contextlib
 import re
 
 import pytest
 import test_faults
+import torch
+from helpers import no_host_reads
 from jobs import run_ranks, srun
 
 import shardlang as sl
+from shardlang.runtime.agreement import MAX_UNCHECKED
+from shardlang.tensor.history import COMPARISONS, MAX_CHECKSUMS
 
 SCRIPT = """
 import os, signal, sys, time, placement, shardlang as sl
@@ -46,6 +51,34 @@ def test_launch_reports_a_step_that_cannot_finish(fault, cause, tmp_path, monkey
     monkeypatch.setenv("SHARDLANG_TIMEOUT", "15")
     with pytest.raises(sl.RankError, match=cause):
         sl.launch(test_faults.train, 2, fault, tmp_path, timeout=120)
+
+
+def unseen_difference():
+    """Nothing here has tags, so steps with one plan are paired until the ranks next compare."""
+    x = sl.ones((4, 2), "S0R", sl.Mesh(2))
+    for read in test_faults.READS[:2]:
+        read(x, 1)
+        with pytest.raises(sl.ShardingError, match="computed by different ops"):
+            read(x, 1 + sl.rank())
+    table = sl.shard_module(torch.nn.Embedding(6, 2), {"weight": "RS0"}, x.mesh, source=0)
+    with pytest.raises(sl.ShardingError, match="plain operand 1 of aten.embedding"):
+        table(test_faults.own_batch((4,)).to(x.device)).full()
+    mask = torch.ones(4, 1, device=x.device)
+    for steady in [False] * COMPARISONS + [True]:
+        with no_host_reads() if steady else contextlib.nullcontext():
+            (x * mask).full()
+    for steady in [False] * MAX_CHECKSUMS + [True]:
+        with no_host_reads() if steady else contextlib.nullcontext():
+            x - mask
+    test_faults.read_gradient(x, 1)
+    test_faults.read_gradient(x, 1 + sl.rank())
+    for _ in range(MAX_UNCHECKED):
+        test_faults.read_gradient(x, 1)
+
+
+def test_a_read_is_compared_at_once_and_other_steps_within_a_window():
+    with pytest.raises(sl.RankError, match=r"took different steps before step \d+, so their data may be wrong"):
+        sl.launch(unseen_difference, 2, timeout=120)
 
 
 PART_OF_THE_JOB = """
