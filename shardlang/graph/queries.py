@@ -11,15 +11,17 @@ import attrs
 import torch
 
 from shardlang import _torch
-from shardlang.core.cuts import Factor
+from shardlang.core import cuts as cutting
+from shardlang.core.cuts import Cut, Factor, axes_of
 from shardlang.core.errors import FallbackWarning, ShardingError
 from shardlang.core.layout import Layout
 from shardlang.graph.recording import Recorder
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
+from shardlang.rules.binding import Binding
 from shardlang.rules.call import Call, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin
-from shardlang.rules.strategy import Strategy, ranked
+from shardlang.rules.strategy import Hints, Placement, Strategy, hints_from, open_indices, place, placed
 from shardlang.tensor import observers
 from shardlang.tensor.abstract import without_data
 from shardlang.tensor.decide import describe
@@ -48,7 +50,7 @@ def strategies(op: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Strate
         return _composite(query)
     call = run.calls[0][0]
     in_place = bool(functional_twin(call.op))
-    return list(dict.fromkeys(map(run.as_called, ranked(placement.binding, call, in_place=in_place))))
+    return list(dict.fromkeys(map(run.as_called, _ranked(placement.binding, call, in_place=in_place))))
 
 
 class _QueryRun(Recorder):
@@ -132,6 +134,62 @@ class _Query:
 
     def strategy(self, layouts: Sequence[Layout], run: _QueryRun) -> Strategy:
         return Strategy(tuple(map(plan, self.given, layouts)), run.results)
+
+
+def _ranked(binding: Binding, call: Call, in_place: bool = False) -> list[Strategy]:
+    """Every strategy of `call`, by the time that its operands take to move, in the same order on every rank."""
+    given = [operand.layout for operand in call.operands]
+    used = {axis for layout in given for axis in layout.split_axes}
+    found: dict[tuple, tuple[tuple, Strategy]] = {}
+    anchor = binding.rule.anchor
+    for placement in _placements(binding, call, hints_from(binding, binding.inputs, given)):
+        inputs, outputs = placement.inputs, placement.outputs
+        if (in_place and inputs[0] != outputs[0]) or (anchor is not None and inputs[anchor] != given[anchor]):
+            continue
+        strategy = placed(call, placement, used, outputs)
+        back = [plan(inputs[0], given[0])] if in_place else []
+        order = (
+            sum(p.seconds for p in (*strategy.plans, *back)),
+            sum(p.src != p.dst for p in back),
+            sum(p.src != p.dst for p in strategy.plans),
+            sum(bool(out.pending) for out in outputs),
+            len(set(placement.axes) - used),
+            -len(placement.axes),
+        )
+        found.setdefault((inputs, outputs), (order, strategy))
+    return [strategy for _, strategy in sorted(found.values(), key=lambda pair: pair[0])]
+
+
+def _placements(binding: Binding, call: Call, hints: Hints) -> Iterator[Placement]:
+    """Every placement. Factored cuts come only from `hints`."""
+    mesh = call.operands[0].layout.mesh
+    hinted = {index: {axis for cut in hints.get(index, ()) for axis in axes_of(cut)} for index in binding.free}
+    fresh = open_indices(binding)
+    homes = [[None, *(i for i in binding.free if i in fresh or axis in hinted[i])] for axis in range(mesh.ndim)]
+    for choice in itertools.product(*homes):
+        split = [index for index in binding.free if index in choice]
+        options = [
+            _cuts(
+                tuple(a for a, home in enumerate(choice) if home == i),
+                binding.sizes[i],
+                hints.get(i, []),
+                i in fresh,
+                mesh.shape,
+            )
+            for i in split
+        ]
+        for cuts in itertools.product(*options):
+            yield from place(binding, call, dict(zip(split, cuts, strict=True)))
+
+
+def _cuts(axes: tuple[int, ...], size: int, hints: list[Cut], plain: bool, grid: tuple[int, ...]) -> list[Cut]:
+    """The cuts of one index over exactly `axes`."""
+    found = [
+        cutting.without(cut, set(axes_of(cut)) - set(axes), grid) for cut in hints if set(axes) <= set(axes_of(cut))
+    ]
+    if plain:
+        found += [(Factor(size, order),) for order in itertools.permutations(axes)]
+    return list(dict.fromkeys(found))
 
 
 def _composite(query: _Query) -> list[Strategy]:

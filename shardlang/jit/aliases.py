@@ -88,7 +88,7 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same layout and strides, which autograd knows nothing of."""
     if isinstance(tensor, ShardedTensor):
         local = current(tensor._local)
-        return wrap(LocalShards(local.meta, list(map(private_copy, local.shards))))
+        return wrap(LocalShards(local.meta, list(map(private_copy, local.shards))).with_past_of(local))
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
 

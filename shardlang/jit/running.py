@@ -14,6 +14,7 @@ from shardlang.graph.nodes import relinked
 from shardlang.graph.program import Emit, Value
 from shardlang.jit import codegen
 from shardlang.jit.aliases import private_copy
+from shardlang.jit.call_history import CallHistory
 from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import overlap, spare_memory
@@ -43,11 +44,11 @@ class _Stage:
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
 
-    def __call__(self, shards: list[Any], emit: Any = None) -> list[Any]:
+    def __call__(self, shards: list[Any], call: CallHistory, emit: Any = None) -> list[Any]:
         for observer in observers.active():
             observer.replayed(self.nodes)
         with _torch.below_autograd(), _torch.without_autocast():
-            return self.code(shards, emit)
+            return self.code(shards, emit, call)
 
 
 class Compiled:
@@ -75,7 +76,7 @@ class Compiled:
         if trace.differentiable:
             outputs = _JittedCall.apply(self, inputs, *[inputs[i] for i in trace.trained])
         else:
-            outputs = self.run_forward(inputs)[0]
+            outputs = self.run_forward(inputs, CallHistory(inputs))[0]
         tensors = [*inputs, *outputs]
         for i, output in trace.rewritten.items():
             inputs[i].copy_(outputs[output])
@@ -86,21 +87,22 @@ class Compiled:
             node.read_inside = [(i, weakref.ref(tensors[i]), _torch.version(tensors[i])) for i in trace.read_inside]
         return tensors
 
-    def run_forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+    def run_forward(self, inputs: Sequence[torch.Tensor], call: CallHistory) -> tuple[list[torch.Tensor], list[Any]]:
         """The outputs, and the values that backward needs."""
         tensors = list(inputs)
         for i in self.trace.rewritten:
             tensors[i] = private_copy(tensors[i])
-        shards, at = self.forward(_shards(tensors)), 0
-        for meta, owner in self._outputs:
+        shards, at = self.forward(_shards(tensors), call), 0
+        for i, (meta, owner) in enumerate(self._outputs):
             count = 1 if meta is None else len(meta.positions)
             own, at = shards[at : at + count], at + count
             base = getattr(tensors[owner], "_local", None) if owner < len(tensors) else None
-            tensors.append(wrap(LocalShards(meta, own, base and base.memory)) if meta else own[0].detach())
+            local = meta and call.made(LocalShards(meta, own, base and base.memory), i)
+            tensors.append(wrap(local) if local else own[0].detach())
         for i in self.written:
             torch.autograd.graph.increment_version(tensors[i])
             if isinstance(tensor := tensors[i], ShardedTensor):
-                record_write(current(tensor._local))
+                record_write(call.wrote(current(tensor._local), i))
         return tensors[len(inputs) :], shards[at:]
 
     def backward_for(self, tangents: Sequence[Any], retained: tuple[int, ...]) -> tuple[_Stage, list[int]]:
@@ -124,8 +126,9 @@ class _JittedCall(torch.autograd.Function):
     def forward(
         ctx: Any, compiled: Compiled, inputs: list[torch.Tensor], *trained: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
+        ctx.call = CallHistory(inputs)
         with torch.enable_grad():  # some kernels keep what their backward needs only then
-            outputs, ctx.saved = compiled.run_forward(inputs)
+            outputs, ctx.saved = compiled.run_forward(inputs, ctx.call)
         ctx.compiled, ctx.read_inside, trace = compiled, (), compiled.trace
         ctx.leaves = {i: t for i, t in zip(trace.trained, trained, strict=True) if getattr(t, "_gradient", None)}
         # An output would hold on to this node. Its detached alias does not, and has the same version counter.
@@ -155,7 +158,7 @@ class _JittedCall(torch.autograd.Function):
         if not _torch.keeps_graph():
             ctx.saved = ctx.versions = None
         found: dict[int, Any] = {}
-        direct = _torch.fills_every_grad()
+        direct, call = _torch.fills_every_grad(), CallHistory(tangents, ctx.call)
 
         def emit(index: int, shards: list[torch.Tensor]) -> None:
             """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
@@ -163,11 +166,11 @@ class _JittedCall(torch.autograd.Function):
             if meta is None:
                 found[index] = shards[0]
             elif direct and leaf is not None and leaf.requires_grad and not _torch.count_hooks(leaf):
-                reducer_of(leaf).accumulate(leaf, LocalShards(meta, shards))
+                reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index))
             else:
-                found[index] = wrap(LocalShards(meta, shards))
+                found[index] = wrap(call.made(LocalShards(meta, shards), index))
 
-        stage(shards, emit)
+        stage(shards, call, emit)
         for i, output in retained.items():
             if (whole := found.get(len(trace.forward.inputs) + i)) is not None:  # autograd has kept what arrived
                 rest = whole if tangents[i] is None else whole - tangents[i]

@@ -7,7 +7,6 @@ with the plans that bring the operands into it.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
@@ -16,7 +15,7 @@ import attrs
 import torch
 
 from shardlang.core import cuts as cutting
-from shardlang.core.cuts import Cut, Factor, axes_of
+from shardlang.core.cuts import Cut, axes_of
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
@@ -123,43 +122,11 @@ def cut_options(binding: Binding, index: str, axes: tuple[int, ...], hints: Hint
     return list(dict.fromkeys(found))
 
 
-def placements(binding: Binding, call: Call, hints: Hints) -> Iterator[Placement]:
-    """Every placement. Factored cuts come only from `hints`."""
-    mesh = call.operands[0].layout.mesh
-    hinted = {index: {axis for cut in hints.get(index, ()) for axis in axes_of(cut)} for index in binding.free}
-    fresh = open_indices(binding)
-    homes = [[None, *(i for i in binding.free if i in fresh or axis in hinted[i])] for axis in range(mesh.ndim)]
-    for choice in itertools.product(*homes):
-        split = [index for index in binding.free if index in choice]
-        options = [
-            _cuts(
-                tuple(a for a, home in enumerate(choice) if home == i),
-                binding.sizes[i],
-                hints.get(i, []),
-                i in fresh,
-                mesh.shape,
-            )
-            for i in split
-        ]
-        for cuts in itertools.product(*options):
-            yield from place(binding, call, dict(zip(split, cuts, strict=True)))
-
-
 def open_indices(binding: Binding) -> list[str]:
     """The indices that may take a split that no operand suggests."""
     allowed = binding.rule.unprompted
     joined = {index for dims in binding.inputs + binding.outputs for dim in dims if len(dim) > 1 for index in dim}
     return [i for i in binding.free if (allowed is None or i in allowed) and (binding.sizes[i] > 1 or i not in joined)]
-
-
-def _cuts(axes: tuple[int, ...], size: int, hints: list[Cut], plain: bool, grid: tuple[int, ...]) -> list[Cut]:
-    """The cuts of one index over exactly `axes`."""
-    found = [
-        cutting.without(cut, set(axes_of(cut)) - set(axes), grid) for cut in hints if set(axes) <= set(axes_of(cut))
-    ]
-    if plain:
-        found += [(Factor(size, order),) for order in itertools.permutations(axes)]
-    return list(dict.fromkeys(found))
 
 
 def place(binding: Binding, call: Call, cuts: dict[str, Cut]) -> Iterator[Placement]:
@@ -240,30 +207,6 @@ def placed(
     """The strategy that runs `call` in `placement`. `used` are the mesh axes that split some operand."""
     pairs = zip(call.operands, placement.inputs, strict=True)
     return Strategy(tuple(_input_plan(o.layout, new, used) for o, new in pairs), results, placement, traits)
-
-
-def ranked(binding: Binding, call: Call, in_place: bool = False) -> list[Strategy]:
-    """Every strategy of `call`, by the time that its operands take to move, in the same order on every rank."""
-    given = [operand.layout for operand in call.operands]
-    used = {axis for layout in given for axis in layout.split_axes}
-    found: dict[tuple, tuple[tuple, Strategy]] = {}
-    anchor = binding.rule.anchor
-    for placement in placements(binding, call, hints_from(binding, binding.inputs, given)):
-        inputs, outputs = placement.inputs, placement.outputs
-        if (in_place and inputs[0] != outputs[0]) or (anchor is not None and inputs[anchor] != given[anchor]):
-            continue
-        strategy = placed(call, placement, used, outputs)
-        back = [plan(inputs[0], given[0])] if in_place else []
-        order = (
-            sum(p.seconds for p in (*strategy.plans, *back)),
-            sum(p.src != p.dst for p in back),
-            sum(p.src != p.dst for p in strategy.plans),
-            sum(bool(out.pending) for out in outputs),
-            len(set(placement.axes) - used),
-            -len(placement.axes),
-        )
-        found.setdefault((inputs, outputs), (order, strategy))
-    return [strategy for _, strategy in sorted(found.values(), key=lambda pair: pair[0])]
 
 
 def imposed(call: Call, inputs: Iterable[Layout], outputs: Iterable[Layout]) -> Strategy:

@@ -73,7 +73,7 @@ class Traits(NamedTuple):
     travels_as: torch.dtype | None = None
     """The dtype in which a tensor-parallel layer made this pending sum's terms. A cast may have widened them."""
 
-    def fitted(self, layout: Layout) -> Traits:
+    def valid_for(self, layout: Layout) -> Traits:
         """Those that still hold for a tensor in `layout`."""
         role, origin, travels_as = self
         if origin is not None:

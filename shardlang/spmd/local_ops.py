@@ -34,7 +34,7 @@ from shardlang.tensor import observers
 from shardlang.tensor.actions import Opaque
 from shardlang.tensor.dispatch import Primitive, guard_plain
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
-from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.sharded import ShardedTensor, is_differentiated, wrap
 
 Tensor = torch.Tensor
 
@@ -290,7 +290,7 @@ class LocalOp:
         return self._writers[key]
 
     def apply(self, work: Any, *tensors: Tensor) -> Sequence[Tensor]:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if any(map(is_differentiated, tensors)):
             guard_plain(tensors)
             return _Apply.apply(self, work, *tensors)
         return self.run(work, tensors)

@@ -25,7 +25,7 @@ from shardlang.core.mesh import Mesh
 from shardlang.plans.planner import plan
 from shardlang.rules.traits import Phase
 from shardlang.runtime.buckets import shares_bucket
-from shardlang.tensor import observers
+from shardlang.tensor import history, observers
 from shardlang.tensor.actions import Argument, LocalCall, Task, allocate, cast, compute, move, start
 from shardlang.tensor.local_shards import LocalShards, Memory, TensorMeta, meta_of
 
@@ -105,7 +105,7 @@ def drop_activation(meta: TensorMeta) -> None:
 class _Gathers:
     """What is kept and under way on one mesh. A kept copy belongs to its source's `Memory`, and is freed with it."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh) -> None:  # the mesh only tells them apart
         self.lock = threading.RLock()
         self._activation: weakref.ref[Memory] | None = None
         self._weights: list[weakref.ref[Memory]] = []
@@ -129,20 +129,23 @@ class _Gathers:
 
     def weight(self, op: Hashable, local: LocalShards, target: Layout) -> LocalShards:
         (memory, writes, request), phase = _describe(local, target), observers.phase()
-        found, memory.gathered = _kept(memory, request, writes, (op, phase)), None
+        found = _kept(memory, request, writes, (op, phase))
+        memory.gathered = None  # a kept copy serves one more use
         if found is not None:
             return found
         if observers.tracing() or observers.evaluator() or not _can_prefetch(memory, request):
             found = _gather(local, target)
         else:
-            found = self._in_order(local, memory, writes, request, phase in (Phase.RECOMPUTE, Phase.BACKWARD))
+            found = self._gather_and_prefetch(
+                local, memory, writes, request, phase in (Phase.RECOMPUTE, Phase.BACKWARD)
+            )
         role = local.meta.traits.role
         if phase is Phase.RECOMPUTE or (phase is Phase.FORWARD and role and role.tied):
             memory.gathered = _Copy(request, writes, found, [(op, phase)])
             self._weights = [*filter(_has_copy, self._weights), request.memory]
         return found
 
-    def _in_order(
+    def _gather_and_prefetch(
         self, local: LocalShards, memory: Memory, writes: int, request: _Request, backward: bool
     ) -> LocalShards:
         order = self._order
@@ -153,7 +156,8 @@ class _Gathers:
         order.requests.append(request)
         memory.last_gather = order, request
         early = self._ahead[0] if self._ahead else None
-        if self._expected[place : place + 1] not in ([], [request]) or (early and early.writes != writes):
+        deviates = place < len(self._expected) and self._expected[place] != request
+        if deviates or (early and early.writes != writes):
             order.reliable, early = False, None
             self._drop_prefetched()
         wait = self._ahead.popleft().wait if early else _start([(local, request.target)])[0]
@@ -180,7 +184,9 @@ class _Gathers:
             count += 1
         for bucket in (requests[:count], requests[count : count + 1]):
             sources = [_remade(request) for request in bucket]
-            waits = _start([(local, r.target) for (local, _), r in zip(sources, bucket, strict=True)]) if bucket else []
+            # They travel with no past, which a rank that has freed the weight could not know.
+            jobs = [(LocalShards(s.meta, s.shards), r.target) for (s, _), r in zip(sources, bucket, strict=True)]
+            waits = _start(jobs) if jobs else []
             self._ahead.extend(map(_Prefetched, bucket, (writes for _, writes in sources), waits))
 
     def _drop_prefetched(self) -> None:
@@ -265,7 +271,7 @@ def _in_memory_order(
 ) -> LocalShards:
     """Gather with the dimensions in the order of their strides, which also spares packing a transpose."""
     there, order = _to_memory_order(local.meta)
-    return _from_memory_order(gather(_viewed(local, there), _reordered(target, order)), order)
+    return _from_memory_order(gather(_viewed(local, there), _reordered(target, order)).with_past_of(local), order)
 
 
 def _from_memory_order(local: LocalShards, order: tuple[int, ...]) -> LocalShards:
@@ -291,6 +297,5 @@ def _reordered(layout: Layout, order: tuple[int, ...]) -> Layout:
 def _permuting(meta: TensorMeta, order: tuple[int, ...]) -> Task:
     stride = tuple(meta.stride[dim] for dim in order)
     result = meta_of(_reordered(meta.layout, order), stride, meta.device, meta.transport, meta.traits)
-    return Task(
-        "permute", lambda _: LocalCall(torch.ops.aten.permute.default, (Argument(0), order)), (result,), offsets=(0,)
-    )
+    call = LocalCall(torch.ops.aten.permute.default, (Argument(0), order))
+    return Task("permute", lambda _: call, (result,), offsets=(0,), seed=history.SAME_VALUE)  # as each is undone

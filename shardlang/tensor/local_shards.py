@@ -51,10 +51,10 @@ class TensorMeta(Operand):
 def meta_of(
     layout: Layout, stride: tuple[int, ...], device: torch.device, transport: Transport, traits: Traits = NO_TRAITS
 ) -> TensorMeta:
-    return _interned(layout, stride, device, transport, traits if traits is NO_TRAITS else _fitted(traits, layout))
+    return _interned(layout, stride, device, transport, traits if traits is NO_TRAITS else _valid_for(traits, layout))
 
 
-_fitted = functools.lru_cache(maxsize=1 << 12)(Traits.fitted)
+_valid_for = functools.lru_cache(maxsize=1 << 12)(Traits.valid_for)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -67,12 +67,12 @@ def _interned(
 def dense_meta(
     layout: Layout, device: torch.device, transport: Transport, like: tuple[int, ...] | None = None
 ) -> TensorMeta:
-    """The form of a new tensor: contiguous, or with its dimensions in the order of the strides `like`."""
+    """The meta of a new tensor: contiguous, or with its dimensions in the order of the strides `like`."""
     return meta_of(layout, dense_stride(layout.shape, like), device, transport)
 
 
 def plain_meta(tensor: torch.Tensor, beside: TensorMeta) -> TensorMeta:
-    """The form of a plain tensor among sharded operands: replicated."""
+    """The meta of a plain tensor among sharded operands: replicated."""
     layout = Layout.whole(tensor.shape, beside.layout.mesh, tensor.dtype)
     return meta_of(layout, tensor.stride(), tensor.device, beside.transport)
 
@@ -83,6 +83,10 @@ class Memory:
     version = 0  # counts the writes to it
     owner: tuple[TensorMeta, Shards] | None = None  # a weight's own meta and shards, of which the others are views
     exposed: dict[tuple[TensorMeta, int], tuple[Shards, int]] | None = None  # handed to the user, at what version
+    # For `history`: a hash of the ops that made its data, and the plain operands of those that are yet to be compared.
+    history = 0
+    plain_uses: frozenset[Any] = frozenset()
+    trained = False  # whether it is a parameter's that has had a gradient, so that all ranks update it together
     # For `gathers`: what this memory is a cast of, a gathered copy of it, and its place in the order of a pass.
     cast_of: Any = None
     gathered: Any = None
@@ -98,7 +102,7 @@ class Memory:
 class LocalShards:
     """The shards of one tensor. Tensors that share memory share `memory`."""
 
-    __slots__ = ("__weakref__", "memory", "meta", "offset", "plain", "reduced", "shards", "write_through")
+    __slots__ = ("__weakref__", "memory", "meta", "offset", "plain", "reduced", "shards", "view", "write_through")
 
     def __init__(
         self,
@@ -107,6 +111,7 @@ class LocalShards:
         memory: Memory | None = None,
         write_through: WriteThrough | None = None,
         offset: int = 0,
+        view: int = 0,
     ) -> None:
         if memory is None:
             memory = Memory()
@@ -114,12 +119,22 @@ class LocalShards:
                 memory.owner = meta, shards
         self.meta, self.shards, self.memory, self.write_through = meta, shards, memory, write_through
         self.offset = offset  # the bytes before its first element in one device's storage
+        self.view = view  # a hash of the view ops that lead to it from its memory
         self.reduced: tuple[LocalShards, int] | None = None  # a pending tensor's value, and the writes before it
         self.plain: torch.Tensor | None = None  # the plain tensor that all shards are
 
+    @property
+    def history(self) -> int:
+        return self.memory.history + self.view
+
+    def with_past_of(self, source: LocalShards) -> LocalShards:
+        """Itself, which has new memory, now known to have the value of `source`."""
+        self.memory.history, self.memory.plain_uses = source.history, source.memory.plain_uses
+        return self
+
     def alias(self, meta: TensorMeta | None = None) -> LocalShards:
         """The same memory, under a meta with the same shards."""
-        twin = LocalShards(meta or self.meta, self.shards, self.memory, self.write_through, self.offset)
+        twin = LocalShards(meta or self.meta, self.shards, self.memory, self.write_through, self.offset, self.view)
         twin.plain = self.plain
         return twin
 
