@@ -188,7 +188,7 @@ def _retained(ctx: Any) -> dict[int, torch.Tensor]:
         if _torch.count_hooks(tensor) or (tensor.retains_grad and output not in trace.inner):
             raise ShardingError(
                 f"a hook or retain_grad() cannot see all the gradient of a jitted function's result of shape "
-                f"{tuple(tensor.shape)}, because the function also uses it.\n"
+                f"{tuple(tensor.shape)}, because the function also uses it, or hooks it.\n"
                 "  Jit the parts before and after that tensor by themselves."
             )
         if tensor.retains_grad:

@@ -51,6 +51,7 @@ from shardlang.tensor.sharded import ShardedTensor
 
 _VALUES = "shardlang.value"
 _SEED = 0x5EED_0F_7ACE
+_HOOKING = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 
@@ -180,7 +181,7 @@ def _run(op: Any, args: tuple, kwargs: dict) -> Any:
 
 
 class _Attributes(TorchFunctionMode):
-    """A stand-in has no gradient, and no data to replace. A sharded tensor says so itself, and a plain one cannot."""
+    """Stops what would change a stand-in, and so never reach the real tensor: its gradient, its data or its hooks."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
@@ -192,6 +193,8 @@ class _Attributes(TorchFunctionMode):
             raise needs_data(".grad", ": a traced function cannot use it")
         if attribute is torch.Tensor.data and fn.__name__ == "__set__" and not self.tracer.busy:
             raise needs_data("setting .data", ": in a traced function, use copy_")
+        if fn in _HOOKING and any(args[0] is row.stand_in for row in self.tracer.inputs.values()):
+            raise EagerOnlyError(f"it sets a hook on an input, at {user_line()}")
         return fn(*args, **kwargs or {})
 
 
@@ -371,8 +374,8 @@ class _Tracer(observers.Observer):
         for row in self.inputs.values():
             tensor = row.stand_in
             unfrozen_or_frozen = tensor.is_leaf and tensor.requires_grad != row.real.requires_grad
-            if unfrozen_or_frozen or (row.history and tensor.is_leaf) or _torch.count_hooks(tensor):
-                raise EagerOnlyError(f"it changes whether {row.value.name} needs a gradient, or its hooks")
+            if unfrozen_or_frozen or (row.history and tensor.is_leaf):
+                raise EagerOnlyError(f"it changes whether {row.value.name} needs a gradient")
         for row in self.fixed.values():
             if not row.real.is_leaf:
                 row.real.detach_()  # the history is the trace's
@@ -390,8 +393,9 @@ class _Tracer(observers.Observer):
         places = {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
         output_values = tuple(map(self._value, outputs))
         reached = _reached_from(outputs)
-        inner = [i for i, output in enumerate(outputs) if reached.get(output.grad_fn, set()) - {i}]
-        read_inside = [places[id(outputs[i])] for i in inner]
+        hooked = [i for i, output in enumerate(outputs) if _torch.count_hooks(output)]
+        inner = [i for i, output in enumerate(outputs) if reached.get(output.grad_fn, set()) - {i} and i not in hooked]
+        read_inside = [places[id(outputs[i])] for i in inner + hooked]
         read_inside += [places[id(tensor)] for tensor, _ in views if tensor.grad_fn in reached]
         if any(tensor.retains_grad for tensor in tensors):
             raise EagerOnlyError("it calls retain_grad() on an input or a result")

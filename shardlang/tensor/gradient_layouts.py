@@ -7,6 +7,7 @@ operand's meta in autograd's graph, and such a backward op reads the notes of th
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,8 +23,10 @@ METAS = "shardlang.meta"
 
 
 def note(tensor: torch.Tensor, key: Hashable, value: Any) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled() and (node := tensor.grad_fn) is not None:
-        node.metadata[key, tensor.output_nr] = value  # type: ignore[index]
+    # Inside an op, autograd cannot give the node of a view whose base was written to. Then the op has no gradient.
+    with contextlib.suppress(RuntimeError):
+        if tensor.requires_grad and torch.is_grad_enabled() and (node := tensor.grad_fn) is not None:
+            node.metadata[key, tensor.output_nr] = value  # type: ignore[index]
 
 
 def noted(key: Hashable, of_leaf: Callable[[torch.Tensor], Any]) -> list[Any]:

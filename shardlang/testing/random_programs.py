@@ -204,7 +204,7 @@ class _Writer:
         ways = [
             f"{x} {chance.choice('+-*')} {y}",
             f"{x} {chance.choice('+-*')} {y}",
-            f"{x} @ {y}.transpose(0, -1)",
+            f"{x} @ {y}.transpose(0, -1).to({x}.dtype)",
             f"{x}.{chance.choice(['sin()', 'tanh()', 'clone()', 'contiguous()', 'mul(0.5)', 'neg()'])}",
             f"{x}.{chance.choice(['sum', 'mean', 'logsumexp'])}({dim}, keepdim={chance.random() < 0.5})",
             f"{x}.{chance.choice(['sum()', f'softmax({dim})', f'cumsum({dim})', f'flip({dim})', f'var({dim})'])}",
