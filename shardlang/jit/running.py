@@ -75,6 +75,8 @@ class Compiled:
         trace = self.trace
         if trace.differentiable:
             outputs = _JittedCall.apply(self, inputs, *[inputs[i] for i in trace.trained])
+            node = outputs[trace.differentiable[0]].grad_fn
+            outputs = [_OwnNode.apply(x) if i and x.requires_grad else x for i, x in enumerate(outputs)]
         else:
             outputs = self.run_forward(inputs, CallHistory(inputs))[0]
         tensors = [*inputs, *outputs]
@@ -82,8 +84,7 @@ class Compiled:
             inputs[i].copy_(outputs[output])
         for view in trace.views:
             tensors.append(view.taken(tensors))
-        if trace.read_inside:
-            node = outputs[trace.differentiable[0]].grad_fn
+        if trace.differentiable:
             node.read_inside = [(i, weakref.ref(tensors[i]), _torch.version(tensors[i])) for i in trace.read_inside]
         return tensors
 
@@ -176,6 +177,19 @@ class _JittedCall(torch.autograd.Function):
                 rest = whole if tangents[i] is None else whole - tangents[i]
                 output.grad = rest if output.grad is None else output.grad + rest
         return None, None, *map(found.get, trace.trained)
+
+
+class _OwnNode(torch.autograd.Function):
+    """Gives a result a node of its own. PyTorch fails on a write to a node's later result that retains its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return grad
 
 
 def _retained(ctx: Any) -> dict[int, torch.Tensor]:

@@ -164,7 +164,11 @@ def _along(dim: int, amount: int, ndim: int) -> tuple[int, ...]:
 
 def _window(x: ShardedTensor, dim: int, start: int, length: int, split: bool = True) -> ShardedTensor:
     """`x.narrow(dim, start, length)`, as a view."""
-    local, dim = _settled(x, x._local.meta), dim % x.ndim
+    dim %= x.ndim
+    if expanded := [d for d in x._local.meta.expanded_dims if d != dim]:  # its entries must stay the same memory
+        window = _window(aten.slice(x, expanded[0], 0, 1), dim, start, length, split)
+        return aten.expand(window, [length if d == dim else size for d, size in enumerate(x.shape)])
+    local = _settled(x, x._local.meta)
     source = local.meta.layout
     cut = (Factor(length, axes_of(source.cuts[dim]) if split else ()),)
     layout = source.with_cuts((*source.cuts[:dim], cut, *source.cuts[dim + 1 :]))

@@ -250,7 +250,7 @@ def _verify(task: Task, columns: list[list[torch.Tensor]]) -> None:
 
 def borrow(local: LocalShards, plan: Plan, meta: TensorMeta | None = None) -> LocalShards:
     """The result of `plan`, which may alias `local`. Of an expanded dimension, one entry moves."""
-    steps = _around_expanded(local.meta, plan.dst) if 0 in local.meta.stride else None
+    steps = around_expanded(local.meta, plan.dst) if 0 in local.meta.stride else None
     if steps is None:
         return move(local, plan, meta, borrow=True)
     narrow, smaller, expand = steps
@@ -259,11 +259,10 @@ def borrow(local: LocalShards, plan: Plan, meta: TensorMeta | None = None) -> Lo
 
 
 @functools.lru_cache(maxsize=1024)
-def _around_expanded(meta: TensorMeta, target: Layout) -> tuple[Task, Plan, Task] | None:
-    source = meta.layout
-    expanded = [d for d in range(meta.ndim) if meta.stride[d] == 0 and meta.shape[d] > 1]
-    dims = [d for d in expanded if not cuts.axes_of(source.cuts[d])]
-    if not dims or 0 in meta.shape:
+def around_expanded(meta: TensorMeta, target: Layout) -> tuple[Task, Plan, Task] | None:
+    """The way to `target` that moves one entry of each expanded dimension: narrow, move, and expand again."""
+    source, dims = meta.layout, meta.expanded_dims
+    if not dims:
         return None
 
     def narrowed(layout: Layout) -> Layout:

@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from shardlang import _torch
+from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
 from shardlang.rules.call import Operand, dense_stride, same_strides
 from shardlang.rules.traits import NO_TRAITS, Traits
@@ -37,6 +38,14 @@ class TensorMeta(Operand):
     @functools.cached_property
     def local_strides(self) -> list[tuple[int, ...]]:
         return [dense_stride(shape, self.stride) for shape in self.local_shapes]
+
+    @functools.cached_property
+    def expanded_dims(self) -> list[int]:
+        """The dimensions that every rank has whole, and whose entries are all the same memory."""
+        rows = enumerate(zip(self.shape, self.stride, self.layout.cuts, strict=True))
+        return [
+            d for d, (size, step, cut) in rows if size > 1 and not step and not axes_of(cut) and 0 not in self.shape
+        ]
 
     def with_layout(self, layout: Layout) -> TensorMeta:
         return meta_of(layout, self.stride, self.device, self.transport, self.traits)

@@ -11,10 +11,11 @@ from collections.abc import Callable
 import torch
 
 from shardlang import _torch
+from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan as plan_between
 from shardlang.plans.steps import Plan
-from shardlang.tensor.actions import cast, move
+from shardlang.tensor.actions import around_expanded, cast, compute, move
 from shardlang.tensor.local_shards import LocalShards, WriteThrough
 
 
@@ -59,6 +60,10 @@ def link_to_source(
 
 def write_through_copy(local: LocalShards, there: Plan, back: Plan | None = None) -> LocalShards:
     """A copy of `local` made by the plan `there`. Writes return by `back`, or by the reverse reshard."""
+    stays_expanded = not any(axes_of(there.dst.cuts[dim]) for dim in local.meta.expanded_dims)
+    if back is None and stays_expanded and not there.src.pending and (steps := around_expanded(local.meta, there.dst)):
+        narrow, smaller, expand = steps  # so that a write to one entry still reaches them all
+        return compute(expand, [write_through_copy(compute(narrow, [local])[0], smaller)])[0]
 
     def push(copy: LocalShards, source: LocalShards) -> None:
         move(copy, back or plan_between(there.dst, there.src), into=source)

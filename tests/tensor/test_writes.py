@@ -119,3 +119,12 @@ def test_restriding_dimensions_of_size_1_moves_nothing_and_is_a_view(wrap):
         found = wrap(pooled)(x)
     torch.testing.assert_close(found.full(), pooled(plain))
     assert found.stride() == pooled(plain).stride()
+
+
+@pytest.mark.parametrize("view", [lambda x: x.diagonal(), lambda x: x[:, 1:][0], lambda x: x[:, 2][1]])
+def test_a_write_to_one_entry_of_an_expanded_dimension_reaches_them_all(view):
+    plain = torch.arange(3.0)
+    found = [x.expand(3, 3) for x in (sl.shard(plain, "S0", sl.Mesh(2)), plain)]
+    for expanded in found:
+        view(expanded).add_(10)
+    exact(*found)
