@@ -25,6 +25,9 @@ from shardlang.tensor.write_through import current
 class EagerOnlyError(ShardingError):
     """The function does what one autograd node cannot stand for. `jit` then runs it as it is."""
 
+    def __str__(self) -> str:
+        return f"the function cannot be planned as a whole, because {self.args[0]}"
+
 
 @attrs.frozen(eq=False)
 class View:

@@ -32,6 +32,8 @@ from shardlang.core.errors import ShardingError, is_library
 from shardlang.tensor.abstract import EscapedTensor
 
 MAX_ITEMS = 4096  # a longer list or dict is compared as a whole, and not looked into
+MAX_ARRAY = 1 << 16  # elements. Of a larger NumPy array, only its identity is guarded.
+MAX_DEPTH = 100
 MAX_PLACES = 1 << 20
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 # What is read when something is called, by code that is not Python's.
@@ -99,6 +101,7 @@ class Captures:
         self.changed: list[Place] = []  # by the function itself, other than by assigning tensors
         self.resized: list[tuple[Any, Any]] = []  # containers that it changed otherwise, each with a copy from before
         self._stand_in: Any = stand_in
+        self._depth = 0
         self._stand_ins: list[torch.Tensor] = []
         self._constants: list[Place] = []
         self._containers: list[tuple[Any, Any]] = []  # each with a copy. Their items are places.
@@ -122,25 +125,13 @@ class Captures:
 
     def add(self, value: Any, path: str = "") -> None:
         """Look into a value. `path` names it from the outermost module or variable."""
-        if isinstance(value, (*_SCALARS, torch.Tensor, logging.Logger)) or value is None or not self._is_new(value):
+        if isinstance(value, (*_SCALARS, torch.Tensor, logging.Logger)) or value is None:
             return
-        if isinstance(value, nn.Module):  # first, so that parameters get their usual names
-            for part in _MODULE_PARTS:
-                self.add(vars(value)[part], path)
-        if isinstance(value, tuple | frozenset):
-            for item in value:
-                self.add(item, path)
-        elif _is_container(value) and len(value) <= MAX_ITEMS:
-            self._containers.append((value, copy.copy(value)))
-            for key in _keys(value):
-                self._look(value, key, path)
-        elif _is_container(value) or isinstance(value, set | bytearray | np.ndarray):
-            self._opaque.append((value, copy.copy(value)))
-        elif isinstance(value, types.FunctionType):
-            self._not_run[value.__code__].append(value)
-            if id(value.__code__) in self._seen:
-                self._add_closures(value.__code__)
-        self._add_attributes(value, path)
+        if self._depth < MAX_DEPTH and self._is_new(value):
+            self._depth += 1
+            self._add_contents(value, path)
+            self._add_attributes(value, path)
+            self._depth -= 1
 
     def assignments(self, is_traced: Callable[[Any], bool]) -> list[tuple[Any, Any, torch.Tensor]]:
         """Where the function has put a traced tensor, such as a buffer's new value, and that tensor."""
@@ -200,6 +191,10 @@ class Captures:
         lengths = [(container, len(before)) for container, before in self._containers if id(container) not in own]
         return Guards(self.tensors, constants, lengths, [pair for pair in self._opaque if id(pair[0]) not in own])
 
+    def release(self) -> None:
+        """Keep none of the tensors that it found alive."""
+        self.tensors, self.changed, self.resized, self._containers, self._opaque = [], [], [], [], []
+
     def _during(self) -> Iterator[tuple[Place, Any]]:
         """Each place, and what it held when the function could first read it."""
         yield from list(zip(self.tensors, self._stand_ins, strict=True))
@@ -226,6 +221,28 @@ class Captures:
         self._names.add(name)
         for home, path in self._unnamed.pop(name, ()):
             self._look(home, name, path)
+
+    def _add_contents(self, value: Any, path: str) -> None:
+        if isinstance(value, nn.Module):  # first, so that parameters get their usual names
+            for part in _MODULE_PARTS:
+                self.add(vars(value)[part], path)
+        if isinstance(value, tuple | frozenset):
+            for item in value:
+                self.add(item, path)
+        elif _is_container(value) and len(value) <= MAX_ITEMS:
+            self._containers.append((value, copy.copy(value)))
+            for key in _keys(value):
+                self._look(value, key, path)
+        elif (
+            _is_container(value)
+            or isinstance(value, set | bytearray)
+            or (isinstance(value, np.ndarray) and value.size <= MAX_ARRAY)
+        ):
+            self._opaque.append((value, copy.copy(value)))
+        elif isinstance(value, types.FunctionType):
+            self._not_run[value.__code__].append(value)
+            if id(value.__code__) in self._seen:
+                self._add_closures(value.__code__)
 
     def _add_closures(self, code: types.CodeType) -> None:
         for function in self._not_run.pop(code, ()):

@@ -109,13 +109,14 @@ class Jitted:
         try:
             traced, reusable = self._trace(args, kwargs)
         except EagerOnlyError as error:
-            _warn_of_eager(str(error))
+            _warn_of_eager(error.args[0])
             self._remember(_Entry(key, _inputs(given, ())[1], None, None))
             return None, given
         compiled = Compiled(traced, self._constrain(traced), self._compiler)
         inputs, assumed = _inputs(given + [place.before for place in traced.captures.tensors], traced.fixed)
         if reusable:
             self._remember(_Entry(key, assumed, traced.captures.guards(), compiled))
+        traced.captures.release()
         self.traces += 1
         if self.traces == MAX_CACHED:
             advice = "Pad inputs to a few shapes, and pass numbers that change as tensors."

@@ -67,6 +67,7 @@ class OpTable:
         self._declared: dict[Any, dict[str, Any]] = {}
         self._defaults: list[tuple[Callable[[Any], bool], dict[str, Any]]] = []
         self._by_id: dict[int, Definition] = {}  # an op is slow to hash. Its definition keeps it alive.
+        self.cached = self._by_id.get  # by the op's id, for dispatch, which counts each call of a Python function
 
     def lookup(self, op: Any) -> Definition:
         """After a change to the table this is a new object, so a cache that has it in its key needs no clearing."""

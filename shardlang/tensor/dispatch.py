@@ -54,7 +54,7 @@ def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
     if observers.REGISTRY.count:
         return observers.through(execute, op, args, kwargs)
     if len(args) == 1 and not kwargs:  # a short cut, as most ops of a backward pass are `t` and `detach`
-        local, definition = getattr(args[0], "_local", None), TABLE.lookup(op)
+        local, definition = getattr(args[0], "_local", None), TABLE.cached(id(op)) or TABLE.lookup(op)
         is_current = local is not None and local.write_through is None and local.reduced is None
         if local and is_current and definition.implementation is None:
             if op is _DETACH and local.plain is None:
@@ -66,7 +66,7 @@ def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
 
 def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...] = (), by_rule: bool = False) -> Any:
     """Run `op`, preferring results in the layouts `wants`. An `implementation` may ask to go on `by_rule`."""
-    definition = TABLE.lookup(op)
+    definition = TABLE.cached(id(op)) or TABLE.lookup(op)
     if definition.implementation is not None and not by_rule:
         if not isinstance(op, Primitive):
             guard_plain(leaves((args, kwargs)))

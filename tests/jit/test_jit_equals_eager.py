@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -209,3 +211,15 @@ def test_a_checked_run_finds_a_stale_program(monkeypatch):
     same(jitted(x), jitted(x))
     with pytest.raises(sl.ShardingError, match=r"stale.*aten\.mul.*test_jit_equals_eager\.py:\d+"):
         jitted(x)
+
+
+def test_a_captured_tensor_is_freed_once_it_is_replaced_and_a_long_chain_is_no_obstacle():
+    state = types.SimpleNamespace(scale=torch.ones(4), link=None)
+    for _ in range(2000):
+        state.link = types.SimpleNamespace(link=state.link)
+    jitted = sl.jit(lambda x: x * state.scale if state.link else x)
+    jitted(sl.ones((4,), "S0", MESH))
+    first, state.scale = weakref.ref(state.scale), torch.full((4,), 2.0)
+    exact(jitted(sl.ones((4,), "S0", MESH)), state.scale)
+    gc.collect()
+    assert first() is None and jitted.traces == 1
