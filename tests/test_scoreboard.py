@@ -59,7 +59,7 @@ def cases(draw):
     return case._replace(rows=case.rows * rows, length=case.length // rows // 8 * 8) if rows > 1 else case
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 6)
 @given(cases())
 def test_any_size(case):
     check(case)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from pathlib import Path
 
 from shardlang.checkpoint.dcp_folder import METADATA, FolderReader
@@ -14,7 +15,8 @@ from shardlang.core.errors import ShardingError
 def open_checkpoint(path: Path, check_all: bool) -> Reader:
     """In a folder, `.metadata` comes first, then a file with the name of an index, an index, and any other file.
 
-    The first is refused if one that is as recent holds some of the same keys.
+    The first is refused if one that is as recent holds some of the same keys. `.metadata` only gets a warning,
+    since exporting a checkpoint's weights into its own folder is usual.
     """
 
     def opened(source: Path) -> Reader:
@@ -30,11 +32,11 @@ def open_checkpoint(path: Path, check_all: bool) -> Reader:
             continue
         with opened(other) as rival:
             if shared := rival.entries.keys() & reader.entries.keys():
-                reader.close()
-                raise ShardingError(
-                    f'{path} holds "{min(shared)}" in {source.name} and in the more recent {other.name}: '
-                    f"name the one to load, such as {other}"
-                )
+                problem = f'{path} holds "{min(shared)}" in {source.name} and in the more recent {other.name}'
+                if source.name != METADATA:
+                    reader.close()
+                    raise ShardingError(f"{problem}: name the one to load, such as {other}")
+                warnings.warn(f"{problem}. The first is loaded: to get the other, pass {other}", stacklevel=2)
     return reader
 
 

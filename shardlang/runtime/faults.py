@@ -75,13 +75,16 @@ class FaultDetector:
         """The error for a wait that the backend ended."""
         cause = " ".join(str(error).split())[:300]
         problem = f"rank {self._rank} lost a peer, or waited too long, in {collective_id}\n  {cause}"
-        with contextlib.suppress(RuntimeError):
+        try:
             self._log.publish(collective_id)
             entries = self._log.entries(collective_id)
             if known := self._store.read(FAULT_KEY) or describe_mismatch(collective_id, entries):
                 return self.fail(known)
             if missing := [rank for rank in collective_id.sequence.ranks if rank not in entries]:
                 problem += f"\n  Not heard from at this step: {format_ranks(missing)}."
+        except RuntimeError:  # the store has gone with its host
+            if self._rank != 0 and self._is_disconnected(0):
+                problem = f"rank 0 was killed, or lost its connection, before {collective_id}\n  {cause}"
         return self.fail(f"{problem}\n  {_timeout_advice()}")
 
     def inspect(self, collective_id: CollectiveId, waited: float) -> None:

@@ -186,7 +186,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize(("old", "new"), [(old, new) for old in WRITERS for new in WRITERS if old != new])
-def test_an_old_checkpoint_in_a_folder_never_hides_a_new_one(old, new, tmp_path):
+def test_an_old_checkpoint_in_a_folder_never_hides_a_new_one_in_silence(old, new, tmp_path):
     WRITERS[old](tmp_path, 1)
     make_older(tmp_path)
     WRITERS[new](tmp_path, 2)
@@ -194,6 +194,9 @@ def test_an_old_checkpoint_in_a_folder_never_hides_a_new_one(old, new, tmp_path)
     order = list(WRITERS)
     if order.index(new) < order.index(old) and (old, new) != ("tuned.safetensors", "model.safetensors"):
         assert loaded(tmp_path) == 2
+    elif old == ".metadata":
+        with pytest.warns(UserWarning, match=f"more recent {new}"):
+            assert loaded(tmp_path) == 1
     else:
         with pytest.raises(sl.ShardingError, match="name the one to load"):
             loaded(tmp_path)

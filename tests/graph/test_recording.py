@@ -81,7 +81,7 @@ def test_strict_advises_only_reshards_that_help(fn, specs, advice):
 
 def test_strict_gives_no_advice_for_a_backward_op_or_a_jitted_one():
     x = sl.ones((4, 4), "S0R", MESH, requires_grad=True)
-    for refused in (x[1:].sum().backward, lambda: sl.jit(lambda x: x[1:])(x)):
+    for refused in (x[1:].sum().backward, lambda: sl.jit(lambda x: x[1:] * 2)(x)):
         with sl.strict(), pytest.raises(sl.ShardingError, match="would move") as caught:
             refused()
         assert "reshard(" not in str(caught.value)

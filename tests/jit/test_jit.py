@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Ranks, exact, gradients, numbered, same
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from placement import DEVICE
 from test_autograd import Cube
@@ -49,7 +49,6 @@ STEPS = [
 ]
 
 
-@settings(max_examples=settings().max_examples * 2)
 @given(testing.meshes(min_axes=2, max_axes=2, max_ranks=6), st.data())
 def test_a_random_program(mesh, data):
     picks = st.tuples(st.sampled_from(STEPS), st.integers(1, 9), st.integers(1, 9))

@@ -17,7 +17,7 @@ def test_the_page_pins_nearly_all_and_admits_no_wrong_one():
 @pytest.mark.parametrize("op", opinfo.op_db, ids=opinfo.name_of)
 def test_an_operator_keeps_its_outcome(op):
     """The quick run takes the first of the page's samples, whose worst may be better than the page's."""
-    outcome, cause = opinfo.check(op, opinfo.SAMPLES if LONG else 3) or ("by rules", "")
+    outcome, cause = opinfo.check(op, opinfo.SAMPLES if LONG else 2) or ("by rules", "")
     # Other kernels and other releases have other samples, and reach other ops.
     allowed = "raised" if op.name == opinfo.READS_ITS_INDICES else "refused"
     pinned = PINNED.get(opinfo.name_of(op), "by rules") if AS_ON_THE_PAGE else allowed

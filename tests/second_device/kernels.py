@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from second_device.runtime import AWAY, runtime
+from shardlang.jit.captures import profiled
 from shardlang.ops import recurrent
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -27,7 +28,8 @@ def as_kernel():
         torch._C._DisableAutocast(),
         torch._C._DisableFuncTorch(),
         torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
+        profiled(None),
+    ):  # a real device's kernels are not Python, so `jit` does not follow what they read
         yield
 
 
@@ -73,7 +75,7 @@ def run(op, *args, **kwargs):
         _check_devices(op, args, tensors)
         if not op.is_view and "empty" not in op.__name__:
             runtime.synchronize()
-        runtime.host_reads += _reads_on_host(op, args)
+        runtime.count_reads(_reads_on_host(op, args))
         own = [tensor for tensor in tensors if tensor.device == AWAY]
         hosts = {id(tensor): on_host(tensor) for tensor in own}
         args, kwargs = tree_map(lambda v: CPU if _is_away(v) else hosts.get(id(v), v), (args, kwargs))
@@ -149,7 +151,7 @@ def round_differently(result):
 def _copy(source, target, non_blocking=False):
     with as_kernel():
         runtime.synchronize()
-        runtime.host_reads += target.device != AWAY and source.numel() > 0
+        runtime.count_reads(target.device != AWAY and source.numel() > 0)
         on_host(target).copy_(on_host(source))
     return target
 

@@ -28,6 +28,9 @@ class Runtime:
         self.host_reads = 0
         self.awaited = []  # the collectives that the next kernel must wait for
 
+    def count_reads(self, count):
+        self.host_reads += count
+
     def synchronize(self, device=None):
         for work in list(self.awaited):
             work.done.wait()
