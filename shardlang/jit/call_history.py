@@ -128,7 +128,11 @@ class CallHistory:
 
     def made(self, local: LocalShards, index: int) -> LocalShards:
         """`local`, with the past of output `index`; or in backward, of the gradient of input `index`."""
-        past = self.past(self.program.results[index], local.meta.layout.mesh)
+        ancestry, inputs = self.program.results[index], self._inputs.get(local.meta.layout.mesh)
+        if inputs and not (self._noted or inputs.memory.plain_uses or local.memory.history):
+            local.memory.history = hash((ancestry.seed or 1, inputs.memory.history))  # as `past` gives, but sooner
+            return local
+        past = self.past(ancestry, local.meta.layout.mesh)
         if local.memory.history:  # a view of an input or of an earlier output
             local.view = past.history
         else:

@@ -38,11 +38,14 @@ def guard_of(tensor: torch.Tensor) -> Any:
 class _Stage:
     """One program, ready to run."""
 
-    def __init__(self, lowered: Lowered, compiler: Any) -> None:
+    def __init__(self, lowered: Lowered, compiler: Any, inputs: Sequence[Value] = ()) -> None:
         self.nodes, self.program = relinked(lowered.recorded()), overlap(lowered.program)
         self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
+        for i, value in enumerate(inputs):  # a gradient that is already in its input's layout takes that one's traits
+            if value.is_sharded and (meta := self.emitted.get(i)) and meta.layout == value.meta.layout:
+                self.emitted[i] = meta.with_traits(value.meta.traits)
 
     def __call__(self, shards: list[Any], call: CallHistory, emit: Any = None) -> list[Any]:
         for observer in observers.active():
@@ -111,7 +114,7 @@ class Compiled:
         key = (retained, *[tangent if tangent is None else guard_of(tangent) for tangent in tangents])
         if key not in self.backwards:
             metas = {i: abstract_value(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
-            stage = _Stage(self._planner.backward(metas, retained), self._compiler)
+            stage = _Stage(self._planner.backward(metas, retained), self._compiler, self.trace.forward.inputs)
             pairs = zip(self._saved, stage.program.inputs, strict=False)
             self.backwards[key] = stage, self._holding([saved for saved, value in pairs if value in stage.read])
         return self.backwards[key]

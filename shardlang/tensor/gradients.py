@@ -88,6 +88,9 @@ class GradientReducer:
         if term.meta.dtype != meta.dtype:
             term = cast(term, meta.dtype)
         with self._lock:
+            if gradient.total is None and term.meta is meta and term.plain is None and term.write_through is None:
+                gradient.total = wrap(term)
+                return None
             if _differ_only_in_traits(term.meta, meta) and term.plain is None:
                 return gradient.add(term.alias(meta))
             route = plan(term.meta.layout, meta.layout)
@@ -213,7 +216,7 @@ def read(tensor: ShardedTensor) -> torch.Tensor | None:
 
 
 def write(tensor: ShardedTensor, grad: torch.Tensor | None) -> None:
-    if observers.tracing():
+    if observers.REGISTRY.count and observers.tracing():
         raise needs_data(".grad", ": a traced function cannot set it")
     _pytorch_grad.__set__(tensor, grad)  # PyTorch checks its shape, dtype and device
     if grad is not None and not _is_in_layout(tensor, grad):
