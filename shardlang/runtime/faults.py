@@ -87,7 +87,7 @@ class FaultDetector:
                 problem = f"rank 0 was killed, or lost its connection, before {collective_id}\n  {cause}"
         return self.fail(f"{problem}\n  {_timeout_advice()}")
 
-    def inspect(self, collective_id: CollectiveId, waited: float) -> None:
+    def inspect(self, collective_id: CollectiveId, since: float) -> None:
         """The watchdog's work for a slow collective: publish it, and fail if it cannot finish."""
         # Each inspection looks at one peer, and ranks that are stuck together each take a different one.
         ranks = collective_id.sequence.ranks
@@ -96,6 +96,9 @@ class FaultDetector:
         peer = ranks[(ranks.index(self._rank) + distance) % len(ranks)]
         # A rank that exits says why before its connections close, so the connection is tested before the store is read.
         disconnected = peer != self._rank and self._is_disconnected(peer)
+        waited = time.monotonic() - since
+        if waited >= environment.timeout():  # gloo closes this rank's own sockets when its wait times out
+            disconnected = False
         problem, count = "", None
         with contextlib.suppress(RuntimeError):
             self._log.publish_late(collective_id)
@@ -199,8 +202,7 @@ class Watchdog:
                 if slow and now - failed_at > SLOW_SECONDS:  # the main thread has had time to raise
                     _end_process(RankError(self._detector.fault))
             elif slow:
-                collective_id, since = slow[0]
-                self._detector.inspect(collective_id, now - since)
+                self._detector.inspect(*slow[0])
 
     def _oldest_queued(self) -> tuple[CollectiveId, float] | None:
         with contextlib.suppress(RuntimeError):  # after an error on the device, no collective finishes
