@@ -5,6 +5,7 @@ import json
 import operator
 import pickle
 import re
+import time
 
 import pytest
 import torch
@@ -168,7 +169,7 @@ def test_the_full_check_compares_only_replicas_and_pays_no_more_in_a_larger_job(
 
 def look(transport, collective_id, waited=2.0):
     """What the watchdog does for a step that is taking long. Returns the fault, if it finds one."""
-    transport.faults.inspect(collective_id, waited)
+    transport.faults.inspect(collective_id, time.monotonic() - waited)
     return transport.faults.fault
 
 
@@ -200,6 +201,15 @@ def test_the_watchdogs_find_one_lost_rank_in_one_look_each_and_all_hear_in_the_n
     for _ in range(2):
         faults = {look(t, ids[t.rank]) for t in job.transports if t.rank != 700}
     assert len(faults) == 1 and cause in faults.pop()
+
+
+def test_a_socket_that_the_timeout_closed_is_not_taken_for_a_killed_rank(monkeypatch):
+    job = Job(2)
+    ids = cached_step(job)
+    job.killed.add(1)
+    monkeypatch.setenv("SHARDLANG_TIMEOUT", "5")
+    assert not look(job.transports[0], ids[0], waited=5.0)
+    assert "rank 1 was killed" in look(job.transports[0], ids[0], waited=2.0)
 
 
 def test_a_rank_that_stalls_is_named_at_the_timeout():
