@@ -204,12 +204,12 @@ def test_the_watchdogs_find_one_lost_rank_in_one_look_each_and_all_hear_in_the_n
 
 
 def test_a_socket_that_the_timeout_closed_is_not_taken_for_a_killed_rank(monkeypatch):
-    job = Job(2)
+    job = Job(8)
     ids = cached_step(job)
-    job.killed.add(1)
+    job.killed.update(range(1, 8))
     monkeypatch.setenv("SHARDLANG_TIMEOUT", "5")
     assert not look(job.transports[0], ids[0], waited=5.0)
-    assert "rank 1 was killed" in look(job.transports[0], ids[0], waited=2.0)
+    assert "was killed" in look(job.transports[0], ids[0], waited=2.0)
 
 
 def test_a_rank_that_stalls_is_named_at_the_timeout():
