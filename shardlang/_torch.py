@@ -422,3 +422,14 @@ def end_with_default_group(group: Any, name: str) -> None:
     """Let destroying or aborting the default group end a group of `new_local_group` too."""
     c10d: Any = dist.distributed_c10d
     c10d._world.pg_names[group] = name
+
+
+def node_inside_op(tensor: torch.Tensor) -> Any:
+    """`tensor.grad_fn`, read from inside an op.
+
+    After a write to its base, a view gets a new node by being taken again. Below autograd it would get none.
+    """
+    if base_of(tensor) is None:
+        return tensor.grad_fn
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        return tensor.grad_fn

@@ -36,6 +36,7 @@ class View:
     source: int
     steps: tuple[tuple[Apply, int], ...]  # each op, and which of its results is taken
     detached: bool
+    before_write: bool  # whether the function wrote to its memory after taking it
 
     def taken(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         tensor = tensors[self.source].detach() if self.detached else tensors[self.source]
@@ -51,6 +52,8 @@ class Aliases:
     def __init__(self, body: Sequence[Apply], tensors: Mapping[Value, torch.Tensor]) -> None:
         self._makers = {value: step for step in body for value in step.makes}
         self._tensors = tensors
+        self._order = {step: i for i, step in enumerate(body)}
+        self._last_write = {step.reads[w].memory: i for i, step in enumerate(body) for w in step.writes}
         self._reshaped = {step.reads[0].memory for step in body if _reshapes_in_place(step)}
 
     def owner(self, value: Value) -> Value:
@@ -58,6 +61,16 @@ class Aliases:
         while value.base is not None and not _torch.is_undeclared_view(self._makers[value].op):
             value = value.base
         return value
+
+    def has_hooked_view(self, value: Value) -> bool:
+        """Whether it, or a view that it was taken from, has a hook. A write by the caller would drop that hook."""
+        owner = self.owner(value)
+        while value is not owner and value.base is not None:
+            tensor = self._tensors[value]
+            if _torch.base_of(tensor) is not None and _torch.count_hooks(tensor):
+                return True
+            value = value.base
+        return False
 
     def view(self, value: Value, places: Mapping[int, int]) -> View:
         """How to take the value's tensor again from the nearest that the caller has. Those have `places`, by id."""
@@ -77,7 +90,8 @@ class Aliases:
             value = value.base
         if tensor.requires_grad and not _is_plain_view(between, self._tensors[owner]):
             raise EagerOnlyError("it returns a view whose gradient does not simply go to its base")
-        return View(places[id(self._tensors[value])], tuple(reversed(steps)), not tensor.requires_grad)
+        before_write = bool(steps) and self._order[steps[-1][0]] < self._last_write.get(owner.memory, -1)
+        return View(places[id(self._tensors[value])], tuple(reversed(steps)), not tensor.requires_grad, before_write)
 
 
 def share_memory(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> bool:

@@ -76,6 +76,8 @@ class Compiled:
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """The call's tensors, as `Trace` numbers them."""
         trace = self.trace
+        # After a write, autograd sends an older view's gradient straight to the base, past an input that is a view.
+        early = {view: view.taken(inputs) for view in trace.views if view.before_write and view.source < len(inputs)}
         if trace.differentiable:
             outputs = _JittedCall.apply(self, inputs, *[inputs[i] for i in trace.trained])
             node = outputs[trace.differentiable[0]].grad_fn
@@ -86,7 +88,7 @@ class Compiled:
         for i, output in trace.rewritten.items():
             inputs[i].copy_(outputs[output])
         for view in trace.views:
-            tensors.append(view.taken(tensors))
+            tensors.append(early[view] if view in early else view.taken(tensors))
         if trace.differentiable:
             node.read_inside = [(i, weakref.ref(tensors[i]), _torch.version(tensors[i])) for i in trace.read_inside]
         return tensors

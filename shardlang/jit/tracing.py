@@ -431,6 +431,8 @@ class _Tracer(observers.Observer):
         aliases, given = Aliases(self.body, self.tensors), [row.stand_in for row in inputs]
         sharing: dict[Value, dict[int, torch.Tensor]] = collections.defaultdict(dict)
         for tensor in returned:
+            if aliases.has_hooked_view(self._value(tensor)):
+                raise EagerOnlyError("it sets a hook on a view that it returns")
             sharing[aliases.owner(self._value(tensor))][id(tensor)] = tensor
         outputs: list[torch.Tensor] = []
         for owner, tensors in sharing.items():

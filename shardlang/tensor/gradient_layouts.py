@@ -23,9 +23,9 @@ METAS = "shardlang.meta"
 
 
 def note(tensor: torch.Tensor, key: Hashable, value: Any) -> None:
-    # Inside an op, autograd cannot give the node of a view whose base was written to. Then the op has no gradient.
+    # Autograd refuses to renew the node of some views whose base was written to. Then the op has no gradient.
     with contextlib.suppress(RuntimeError):
-        if tensor.requires_grad and torch.is_grad_enabled() and (node := tensor.grad_fn) is not None:
+        if tensor.requires_grad and torch.is_grad_enabled() and (node := _torch.node_inside_op(tensor)) is not None:
             node.metadata[key, tensor.output_nr] = value  # type: ignore[index]
 
 

@@ -38,6 +38,17 @@ def test_a_random_program_of_views_and_writes(program):
     check_both(program)
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(5620, id="a view taken before a write to an input that is a view"),
+        pytest.param(6350, id="the caller writes to a hooked view"),
+    ],
+)
+def test_a_rare_random_program(seed):
+    check_both(testing.random_program(seed), sl.Mesh((2, 2)))
+
+
 @four
 def test_random_programs_on_real_ranks():
     for seed in range(10):
@@ -224,3 +235,20 @@ def test_a_captured_tensor_is_freed_once_it_is_replaced_and_a_long_chain_is_no_o
     exact(jitted(sl.ones((4,), "S0", MESH)), state.scale)
     gc.collect()
     assert first() is None and jitted.traces == 1
+
+
+@pytest.mark.parametrize("look", [torch.detach, torch.zeros_like, lambda view: view > 0])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, sl.jit])
+def test_an_op_without_a_gradient_leaves_an_older_view_its_own(look, wrap):
+    def fn(x):
+        base = x * 1
+        view = base[1::2]
+        base.mul_(3)
+        look(view)
+        return (view * view).sum() + base.sum()
+
+    plain = torch.randn(5, 3, requires_grad=True)
+    sharded = sl.shard(plain.detach(), "RS0", MESH).requires_grad_()
+    fn(plain).backward()
+    wrap(fn)(sharded).backward()
+    torch.testing.assert_close(sharded.grad.full(), plain.grad)
