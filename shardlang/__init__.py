@@ -26,11 +26,13 @@ from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch
 from shardlang.spmd.sharded_op import ShardedOp, register_rule, sharded_op
-from shardlang.tensor.factories import abstract, empty, full, ones, rand, randn, zeros
+from shardlang.tensor import func_gradients as _func_gradients
+from shardlang.tensor.factories import abstract, arange, empty, from_function, full, ones, rand, randn, zeros
 from shardlang.tensor.from_shards import Shard, from_local, from_shards
 from shardlang.tensor.gradients import defer_gradients
 from shardlang.tensor.padding import as_padded, is_padded, pad, unpad
 from shardlang.tensor.placing import shard
+from shardlang.tensor.resharding import layout_of, reshard, unshard
 from shardlang.tensor.sharded import ShardedTensor
 
 __all__ = [
@@ -51,6 +53,7 @@ __all__ = [
     "Spec",
     "Strategy",
     "abstract",
+    "arange",
     "as_padded",
     "auto_shard",
     "defer_gradients",
@@ -58,12 +61,14 @@ __all__ = [
     "empty",
     "from_device_mesh",
     "from_dtensor",
+    "from_function",
     "from_local",
     "from_shards",
     "full",
     "is_padded",
     "jit",
     "launch",
+    "layout_of",
     "load",
     "measure",
     "ones",
@@ -79,6 +84,7 @@ __all__ = [
     "recover_broadcast",
     "register_rule",
     "register_state_dict_hooks",
+    "reshard",
     "save",
     "shard",
     "shard_module",
@@ -89,11 +95,13 @@ __all__ = [
     "to_device_mesh",
     "to_dtensor",
     "unpad",
+    "unshard",
     "zeros",
 ]
 __all__ += constants.__all__
 
 _moved.install()
+_func_gradients.install()
 
 # These import large parts of PyTorch or an extra, so they are loaded on first use.
 _LAZY = {

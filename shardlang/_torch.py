@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._functorch import eager_transforms, pyfunctorch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -278,6 +279,68 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def in_forward_mode() -> bool:
     """Whether tensors may have tangents."""
     return torch.autograd.forward_ad._current_level >= 0
+
+
+_functorch: Any = torch._C._functorch
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_wrapper: Callable[[torch.Tensor], bool] = _functorch.is_functorch_wrapped_tensor  # of a `torch.func` transform
+outside_transforms: Any = pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def transforms() -> list[str]:
+    """The running transforms, outermost first: each is "grad", "jvp", "vmap" or "functionalize"."""
+    return [interpreter.key().name.lower() for interpreter in _functorch.get_interpreter_stack() or ()]
+
+
+def unwrapped(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int | None]]:
+    """The tensor inside all wrappers; and for each of its dimensions, the level of the `vmap` that hides it."""
+    levels: list[int | None] = [None] * tensor.ndim
+    while is_wrapper(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            levels.insert(_functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, levels
+
+
+def unsupported_transform(tensor: torch.Tensor) -> str | None:
+    """The name of a transform over `tensor` that has no rule for an `autograd.Function`, or looks inside one."""
+    if _functorch.is_legacy_batchedtensor(tensor):
+        return "autograd's is_grads_batched=True or vectorize=True"
+    if in_forward_mode() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return "torch.func.linearize"
+    return "torch.func.functionalize" if in_transform() and "functionalize" in transforms() else None
+
+
+def replaying_views() -> Any:
+    """In this block, backward takes a view that was written to again by its own ops, and not by `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def wrap_reverse_transforms(forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+    """Put two functions around the passes of `torch.func.grad` and `vjp`, and so of `jacrev` and `hessian`.
+
+    `forward(transform, fn, once, *args, **kwargs)` stands for `transform(fn, *args, **kwargs)`. `once` is true of
+    `grad`, which runs backward at once and once only. `backward(run, values)` stands for `run()`, which gives the
+    gradients of `values`. Dynamo gets the originals, which it knows how to trace.
+    """
+    module: Any = eager_transforms
+
+    def around_forward(transform: Callable[..., Any], once: bool) -> Callable[..., Any]:
+        def run_forward(func: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return transform(func, *args, **kwargs)
+            return forward(transform, func, once, *args, **kwargs)
+
+        return run_forward
+
+    def run_backward(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return autograd_grad(outputs, inputs, *args, **kwargs)
+        return backward(lambda: autograd_grad(outputs, inputs, *args, **kwargs), inputs)
+
+    autograd_grad, module._autograd_grad = module._autograd_grad, run_backward
+    module.grad_and_value_impl = around_forward(module.grad_and_value_impl, True)
+    module._vjp_with_argnums = around_forward(module._vjp_with_argnums, False)
 
 
 def global_module_hooks() -> list[Any]:

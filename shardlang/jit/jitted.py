@@ -25,6 +25,7 @@ from shardlang.runtime.devices import autocast_kinds
 from shardlang.runtime.environment import check_everything
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
+from shardlang.tensor.wrappers import innermost
 
 MAX_CACHED = 32
 
@@ -69,6 +70,9 @@ class Jitted:
         given, skeleton = trees.flatten((args, kwargs))
         if observers.tracing() or any(getattr(guard_of(t), "transport", None) is NO_DATA for t in given):
             return self._fn(*args, **kwargs)
+        transformed = _torch.in_transform()
+        if transformed and (reason := _obstacle_in_transform(given)):
+            return self._eagerly(reason, args, kwargs)
         if _torch.in_forward_mode():
             return self._eagerly("forward-mode differentiation is on", args, kwargs)
         key = (skeleton, _modes())
@@ -78,6 +82,8 @@ class Jitted:
         compiled, inputs = found or self._compile(given, key, args, kwargs)
         if compiled is None:
             return self._fn(*args, **kwargs)
+        if transformed and (reason := _obstacle_in_transform(inputs, bool(compiled.written))):
+            return self._eagerly(reason, args, kwargs)
         if compiled.written and share_memory(inputs, compiled.written):
             return self._eagerly("it writes to an input that shares memory with another", args, kwargs)
         self._latest, tensors = compiled, compiled(inputs)
@@ -107,12 +113,13 @@ class Jitted:
         except TypeError as error:
             raise ShardingError(f"jit takes tensors and constants, and got an {error}: make it a tensor") from None
         try:
-            traced, reusable = self._trace(args, kwargs)
+            traced, reusable = self._trace_or_give_up(args, kwargs)
         except EagerOnlyError as error:
             _warn_of_eager(error.args[0])
             self._remember(_Entry(key, _inputs(given, ())[1], None, None))
             return None, given
-        compiled = Compiled(traced, self._constrain(traced), self._compiler)
+        with _torch.outside_transforms():
+            compiled = Compiled(traced, self._constrain(traced), self._compiler)
         inputs, assumed = _inputs(given + [place.before for place in traced.captures.tensors], traced.fixed)
         if reusable:
             self._remember(_Entry(key, assumed, traced.captures.guards(), compiled))
@@ -122,6 +129,15 @@ class Jitted:
             advice = "Pad inputs to a few shapes, and pass numbers that change as tensors."
             warnings.warn(f"jit has traced this function {MAX_CACHED} times. {advice}", stacklevel=4)
         return compiled, inputs
+
+    def _trace_or_give_up(self, args: tuple, kwargs: dict) -> tuple[Trace, bool]:
+        """A wrapper of `torch.func` that the trace has no stand-in for, as in a captured tuple, fails in any op."""
+        try:
+            return self._trace(args, kwargs)
+        except RuntimeError as error:
+            if not _torch.in_transform():
+                raise
+            raise EagerOnlyError("it cannot be traced inside torch.func.grad: jit the grad instead") from error
 
     def _trace(self, args: tuple, kwargs: dict) -> tuple[Trace, bool]:
         """The trace, and whether it will do for later calls.
@@ -141,7 +157,7 @@ class Jitted:
         for place in second.captures.changed:
             if isinstance(place.before, int | float) and isinstance(place.home, dict) and "training" in place.home:
                 text = f"under jit, a module's forward changes {place.key} only while it is traced: make it a buffer"
-                warnings.warn(text, stacklevel=5)
+                warnings.warn(text, stacklevel=6)
         return second, True
 
     def _check_against_a_new_trace(self, in_use: Trace, args: tuple, kwargs: dict) -> None:
@@ -169,6 +185,16 @@ class Jitted:
             return f"{title}, with no program yet"
         stages = [("forward", self._latest.forward), *(("backward", s) for s, _ in self._latest.backwards.values())]
         return "\n".join([title, *(f"{name}:\n{stage.program}".replace("\n", "\n  ") for name, stage in stages)])
+
+
+def _obstacle_in_transform(inputs: list[torch.Tensor], writes: bool = False) -> str | None:
+    """A program has one backward pass, and no rule for batches or tangents. That is all that a lone `grad` needs."""
+    calls = observers.differentiations()
+    if _torch.transforms() != ["grad"] or not calls or not calls[-1].once:
+        return "it is inside a transform other than one torch.func.grad: jit the transformed function instead"
+    if calls[-1].outer_grad and any(innermost(tensor).requires_grad for tensor in inputs):
+        return "autograd may differentiate the result of torch.func.grad: detach the inputs, or use torch.no_grad()"
+    return "it writes to an input inside torch.func.grad" if writes else None
 
 
 def _warn_of_eager(reason: str) -> None:

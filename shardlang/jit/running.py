@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from shardlang.tensor.abstract import abstract_value
 from shardlang.tensor.gradients import reducer_of
 from shardlang.tensor.local_shards import LocalShards, TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.wrappers import innermost
 from shardlang.tensor.write_through import current, record_write
 
 
@@ -32,6 +34,8 @@ def guard_of(tensor: torch.Tensor) -> Any:
     if isinstance(tensor, ShardedTensor):
         local = tensor._local
         return (local if local.write_through is None and local.reduced is None else current(local)).meta
+    if _torch.is_wrapper(tensor):
+        return guard_of(innermost(tensor))
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
 
 
@@ -78,7 +82,10 @@ class Compiled:
         trace = self.trace
         # After a write, autograd sends an older view's gradient straight to the base, past an input that is a view.
         early = {view: view.taken(inputs) for view in trace.views if view.before_write and view.source < len(inputs)}
-        if trace.differentiable:
+        if _torch.in_transform():
+            node: Any = types.SimpleNamespace()
+            outputs = _CallInGrad.apply(node, self, inputs, *[inputs[i] for i in trace.trained])
+        elif trace.differentiable:
             outputs = _JittedCall.apply(self, inputs, *[inputs[i] for i in trace.trained])
             node = outputs[trace.differentiable[0]].grad_fn
             outputs = [_OwnNode.apply(x) if i and x.requires_grad else x for i, x in enumerate(outputs)]
@@ -132,56 +139,111 @@ class _JittedCall(torch.autograd.Function):
     def forward(
         ctx: Any, compiled: Compiled, inputs: list[torch.Tensor], *trained: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.call = CallHistory(inputs)
-        with torch.enable_grad():  # some kernels keep what their backward needs only then
-            outputs, ctx.saved = compiled.run_forward(inputs, ctx.call)
-        ctx.compiled, ctx.read_inside, trace = compiled, (), compiled.trace
-        ctx.leaves = {i: t for i, t in zip(trace.trained, trained, strict=True) if getattr(t, "_gradient", None)}
-        # An output would hold on to this node. Its detached alias does not, and has the same version counter.
-        watched = {i: inputs[i] if i < len(inputs) else outputs[i - len(inputs)].detach() for i in compiled.watched}
-        ctx.versions = {i: (tensor, _torch.version(tensor)) for i, tensor in watched.items()}
-        ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in trace.tangents])
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        outputs = _forward(ctx, compiled, inputs, trained)
+        _mark_outputs(ctx, compiled.trace, outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         if torch.is_grad_enabled():
-            raise ShardingError(
-                "a jitted function has no second derivative: for create_graph=True, call it without jit"
+            raise _no_second_derivative()
+        return None, None, *_backward(ctx, tangents)
+
+
+class _CallInGrad(torch.autograd.Function):
+    """The same inside `torch.func.grad`, which gives `forward` no context. `state` keeps what backward needs."""
+
+    @staticmethod
+    def forward(state: Any, compiled: Compiled, inputs: list[torch.Tensor], *trained: torch.Tensor) -> Any:
+        return _forward(state, compiled, inputs, trained)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, outputs: tuple) -> None:
+        ctx.state, compiled, _, *ctx.trained = inputs
+        _mark_outputs(ctx, compiled.trace, outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        if _torch.transforms() != ["grad"]:
+            raise ShardingError("a jitted function's backward pass cannot be transformed: call it without jit")
+        with _torch.outside_transforms(), torch.no_grad():
+            grads = _backward(ctx.state, [None if tangent is None else innermost(tangent) for tangent in tangents])
+        # `grad` always asks for a graph of the gradients, and seldom uses it. So only its use is refused.
+        return None, None, None, *_LastDerivative.apply(grads, *ctx.trained, *tangents)
+
+
+class _LastDerivative(torch.autograd.Function):
+    """Makes `grads` depend on the tensors that they were computed from, by a node that refuses to run."""
+
+    @staticmethod
+    def forward(grads: list[Any], *sources: Any) -> tuple:
+        return tuple(None if grad is None else grad.detach() for grad in grads)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, outputs: tuple) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise _no_second_derivative()
+
+
+def _no_second_derivative() -> ShardingError:
+    return ShardingError("a jitted function has no second derivative: for create_graph=True, call it without jit")
+
+
+def _forward(ctx: Any, compiled: Compiled, inputs: list[torch.Tensor], trained: tuple) -> tuple[torch.Tensor, ...]:
+    """The outputs. It leaves in `ctx` what `_backward` needs."""
+    ctx.call = CallHistory(inputs)
+    with torch.enable_grad():  # some kernels keep what their backward needs only then
+        outputs, ctx.saved = compiled.run_forward(inputs, ctx.call)
+    ctx.compiled, ctx.read_inside, trace = compiled, (), compiled.trace
+    ctx.leaves = {i: t for i, t in zip(trace.trained, trained, strict=True) if getattr(t, "_gradient", None)}
+    # An output would hold on to this node. Its detached alias does not, and has the same version counter.
+    watched = {i: inputs[i] if i < len(inputs) else outputs[i - len(inputs)].detach() for i in compiled.watched}
+    ctx.versions = {i: (tensor, _torch.version(tensor)) for i, tensor in watched.items()}
+    return tuple(outputs)
+
+
+def _mark_outputs(ctx: Any, trace: Trace, outputs: tuple[torch.Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*[t for i, t in enumerate(outputs) if i not in trace.tangents])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, tangents: Sequence[Any]) -> list[Any]:
+    """The gradients of the trained inputs. One that went straight to the reducer is None."""
+    if ctx.saved is None:
+        raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+    trace, leaves, retained = ctx.compiled.trace, ctx.leaves, _retained(ctx)
+    stage, read = ctx.compiled.backward_for(tangents, tuple(retained))
+    for tensor, version in map(ctx.versions.get, read):
+        if _torch.version(tensor) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a jitted function's input or result of shape {tuple(tensor.shape)}"
             )
-        if ctx.saved is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        trace, leaves, retained = ctx.compiled.trace, ctx.leaves, _retained(ctx)
-        stage, read = ctx.compiled.backward_for(tangents, tuple(retained))
-        for tensor, version in map(ctx.versions.get, read):
-            if _torch.version(tensor) != version:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                    f"a jitted function's input or result of shape {tuple(tensor.shape)}"
-                )
-        shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
-        if not _torch.keeps_graph():
-            ctx.saved = ctx.versions = None
-        found: dict[int, Any] = {}
-        direct, call = _torch.fills_every_grad(), CallHistory(tangents, ctx.call)
+    shards = ctx.saved + _shards([tangent for tangent in tangents if tangent is not None])
+    if not _torch.keeps_graph():
+        ctx.saved = ctx.versions = None
+    found: dict[int, Any] = {}
+    direct, call = _torch.fills_every_grad(), CallHistory(tangents, ctx.call)
 
-        def emit(index: int, shards: list[torch.Tensor]) -> None:
-            """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
-            meta, leaf = stage.emitted[index], leaves.get(index)
-            if meta is None:
-                found[index] = shards[0]
-            elif direct and leaf is not None and leaf.requires_grad and not _torch.count_hooks(leaf):
-                reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index))
-            else:
-                found[index] = wrap(call.made(LocalShards(meta, shards), index))
+    def emit(index: int, shards: list[torch.Tensor]) -> None:
+        """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
+        meta, leaf = stage.emitted[index], leaves.get(index)
+        if meta is None:
+            found[index] = shards[0]
+        elif direct and leaf is not None and leaf.requires_grad and not _torch.count_hooks(leaf):
+            reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index))
+        else:
+            found[index] = wrap(call.made(LocalShards(meta, shards), index))
 
-        stage(shards, call, emit)
-        for i, output in retained.items():
-            if (whole := found.get(len(trace.forward.inputs) + i)) is not None:  # autograd has kept what arrived
-                rest = whole if tangents[i] is None else whole - tangents[i]
-                output.grad = rest if output.grad is None else output.grad + rest
-        return None, None, *map(found.get, trace.trained)
+    stage(shards, call, emit)
+    for i, output in retained.items():
+        if (whole := found.get(len(trace.forward.inputs) + i)) is not None:  # autograd has kept what arrived
+            rest = whole if tangents[i] is None else whole - tangents[i]
+            output.grad = rest if output.grad is None else output.grad + rest
+    return list(map(found.get, trace.trained))
 
 
 class _OwnNode(torch.autograd.Function):

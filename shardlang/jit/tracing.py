@@ -48,6 +48,7 @@ from shardlang.tensor.actions import LocalCall
 from shardlang.tensor.local_shards import TensorMeta, meta_of
 from shardlang.tensor.random_keys import fresh_key
 from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.wrappers import innermost
 
 _VALUES = "shardlang.value"
 _SEED = 0x5EED_0F_7ACE
@@ -270,10 +271,10 @@ class _Tracer(observers.Observer):
 
     def stand_in(self, real: torch.Tensor, name: str, meta: Any = None, is_fixed: bool = False) -> torch.Tensor:
         table = self.fixed if is_fixed else self.inputs
-        if self.is_traced(real):
+        if self.is_traced(innermost(real)):
             return real
         if id(real) not in table:
-            with self._aside():
+            with self._aside(), _torch.outside_transforms():
                 with _torch.without_modes(), observers.observing(alone=True):
                     meta = meta or self.describe(real)
                 tensor = leaf = abstract_tensor(meta).requires_grad_(real.requires_grad and not is_fixed)
@@ -316,7 +317,8 @@ class _Tracer(observers.Observer):
             if isinstance(tensor, ShardedTensor):
                 gradient_layouts.note(tensor, _VALUES, value)
         phase, differentiates = observers.phase(), []
-        if not self.in_backward and phase is not Phase.INFERENCE:
+        in_backward = self.in_backward or _torch.backward_node() is not self.outer_node  # as in `torch.func.grad`
+        if not in_backward and phase is not Phase.INFERENCE:
             phase = Phase.FORWARD
         elif phase is Phase.BACKWARD:
             differentiates = gradient_layouts.noted(_VALUES, lambda t: self._value(t) if self.is_traced(t) else None)

@@ -15,14 +15,15 @@ from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
 from shardlang.tensor.local_shards import LocalShards, TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.wrappers import innermost
 from shardlang.tensor.write_through import current
 
 AbstractValue: TypeAlias = TensorMeta | Result  # all of a sharded or a plain tensor but its data
 
 
 def abstract_value(tensor: torch.Tensor) -> AbstractValue:
-    if isinstance(tensor, ShardedTensor):
-        return current(tensor._local).meta.on(NO_DATA)
+    if isinstance(inner := innermost(tensor), ShardedTensor):
+        return current(inner._local).meta.on(NO_DATA)
     return Result(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
@@ -45,7 +46,9 @@ def without_data(*watching: observers.Observer, plain: bool = False) -> Iterator
         torch.set_grad_enabled(grad),
         torch.random.fork_rng([]),
         observers.observing(*watching, alone=True),
+        observers.differentiating(),
         _torch.without_modes(),
+        _torch.outside_transforms(),
         contextlib.ExitStack() as stack,
     ):
         if plain:

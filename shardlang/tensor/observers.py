@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import attrs
 import torch
 
 from shardlang import _torch
@@ -76,6 +77,7 @@ class _Registry:
 
 REGISTRY = _Registry()
 _NAME = "shardlang.observers"
+_DIFFERENTIATIONS = "shardlang.differentiations"
 
 
 def active() -> tuple[Observer, ...]:
@@ -115,14 +117,46 @@ def evaluator() -> Observer | None:
     return next((observer for observer in active() if observer.phase), None)
 
 
+@attrs.frozen(eq=False)
+class Differentiation:
+    """A call of `torch.func.grad` or `vjp` whose function is running. Its ops see neither its graph nor its mode."""
+
+    once: bool  # whether backward follows at once, and only once
+    outer_grad: bool  # the grad mode around the call, which is the one that its ops see
+    thread: int = attrs.Factory(threading.get_ident)
+    notes: list[Any] = attrs.Factory(list)  # for `gradient_layouts`
+
+
+def differentiations() -> tuple[Differentiation, ...]:
+    """Those of this thread, outermost first."""
+    return _torch.thread_cell(_DIFFERENTIATIONS)[0] or ()
+
+
+@contextlib.contextmanager
+def differentiating(*calls: Differentiation) -> Iterator[None]:
+    """Make these the thread's `differentiations` for the block."""
+    cell = _torch.thread_cell(_DIFFERENTIATIONS)
+    before, cell[0] = cell[0], calls
+    try:
+        yield
+    finally:
+        cell[0] = before
+
+
 def phase() -> Phase:
     if (observer := evaluator()) and observer.phase:
         return observer.phase
-    if _torch.backward_node() is None:
-        return Phase.FORWARD if torch.is_grad_enabled() or _torch.in_custom_forward() else Phase.INFERENCE
-    # With `create_graph`, backward's own ops have gradients too. That also keeps the graph.
-    recomputes = torch.is_grad_enabled() and (_torch.saving_is_hooked() or not _torch.keeps_graph())
-    return Phase.RECOMPUTE if recomputes else Phase.BACKWARD
+    node = _torch.backward_node()
+    if node is None:
+        if torch.is_grad_enabled() or _torch.in_custom_forward():
+            return Phase.FORWARD
+        return Phase.INFERENCE if all(call.outer_grad for call in differentiations()) else Phase.FORWARD
+    if not torch.is_grad_enabled():
+        return Phase.BACKWARD
+    # With `create_graph`, backward's own ops have gradients too. A checkpoint differs from that by its hooks, or,
+    # if it is reentrant, by being a custom function in a pass that does not keep the graph.
+    reentrant = issubclass(_torch.function_of(node) or object, torch.autograd.Function) and not _torch.keeps_graph()
+    return Phase.RECOMPUTE if reentrant or _torch.saving_is_hooked() else Phase.BACKWARD
 
 
 def tracing() -> bool:

@@ -1,10 +1,13 @@
-"""`shard` and `full`: the moves that the user asks for, and their gradients."""
+"""`shard` and `full`: the moves that the user asks for, with their gradients, tangents and rules for `vmap`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, overload
 
+import attrs
 import torch
 
 from shardlang import _torch
@@ -20,20 +23,76 @@ from shardlang.tensor import checks, history, observers, padding
 from shardlang.tensor.actions import move
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
-from shardlang.tensor.sharded import ShardedTensor, is_differentiated, replicated_shards, require_shards, wrap
+from shardlang.tensor.sharded import ShardedTensor, replicated_shards, require_shards, wrap
+from shardlang.tensor.spec_trees import specs_for_leaves
+from shardlang.tensor.wrappers import VisibleMeta, batch_axes, innermost, innermost_meta, is_transformed, require_movable, visible_meta
 from shardlang.tensor.write_through import current, write_through_copy
 
 
-def shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | None = None) -> ShardedTensor:
+@overload
+def shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | None = None) -> ShardedTensor: ...
+@overload
+def shard(tensor: Any, spec: Any, mesh: Mesh, *, source: int | None = None) -> Any: ...
+def shard(tensor: Any, spec: Any, mesh: Mesh, *, source: int | None = None) -> Any:
     """`tensor`, laid out on `mesh` under `spec`, in new memory. Differentiable.
 
     Every rank passes the same tensor and keeps a copy of its own part. With `source`, that rank's
     data is sent, and the others' tensors give only the shape and dtype. A sharded tensor is resharded.
+
+    `tensor` may be a pytree. Then `spec` is one too, in which one spec may stand for a whole subtree. Leaves that are
+    not tensors, and those whose spec is None, are returned as they are.
     """
+    if not isinstance(tensor, torch.Tensor):
+        return _shard_tree(checked_tree(tensor, "shard"), spec, mesh, source)
     meta = meta_for(tensor, spec, mesh, source)
-    if not isinstance(tensor, ShardedTensor) and source is None and not _torch.is_faking():
-        checks.same_data({"the tensor": (tensor, meta.layout)}, meta.transport, once=True)
+    if source is None:
+        _check_same_data({"the tensor": (tensor, meta)})
     return redistribute(tensor, meta, source)
+
+
+def _shard_tree(tree: Any, specs: Any, mesh: Mesh, source: int | None) -> Any:
+    """Nothing moves until every leaf has been checked. A tensor that appears twice with one layout stays one."""
+    rows, chosen = specs_for_leaves(specs, tree, "spec"), {}
+    for path, leaf, spec in rows:
+        if isinstance(leaf, torch.Tensor) and spec is not None:
+            with naming(path):
+                chosen[path] = leaf, meta_for(leaf, spec, mesh, source)
+    if source is None:
+        _check_same_data(chosen)
+    distinct = {(id(leaf), meta): leaf for leaf, meta in chosen.values()}
+    made = {key: redistribute(leaf, key[1], source) for key, leaf in distinct.items()}
+    leaves = [made[id(leaf), chosen[path][1]] if path in chosen else leaf for path, leaf, _ in rows]
+    return _torch.tree_unflatten(leaves, _torch.tree_flatten(tree)[1])
+
+
+def checked_tree(tree: Any, name: str) -> Any:
+    """`tree`, unless it looks meant for a tensor and is none: an array, say, or a list of numbers."""
+    leaves, structure = _torch.tree_flatten(tree)
+    numbers = isinstance(tree, list | tuple) and leaves and all(isinstance(x, int | float | complex) for x in leaves)
+    if numbers or (structure.is_leaf() and not isinstance(tree, torch.Tensor)):
+        raise TypeError(f"{name} takes a torch.Tensor or a pytree of them, not {type(tree).__name__}")
+    return tree
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """A refusal in the block names the leaf of a pytree that it is about."""
+    try:
+        yield
+    except ShardingError as error:
+        if not path:
+            raise
+        raise ShardingError(f"the tensor at {path}: {error}") from None
+
+
+def _check_same_data(tensors: dict[str, tuple[torch.Tensor, TensorMeta]]) -> None:
+    plain = {}
+    for name, (tensor, meta) in tensors.items():
+        if not isinstance(inner := innermost(tensor), ShardedTensor):
+            plain[name], transport = (inner, meta.layout), meta.transport
+    if plain and not _torch.is_faking():
+        with _torch.outside_transforms():
+            checks.same_data(plain, transport, once=True)
 
 
 def meta_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | None = None) -> TensorMeta:
@@ -42,14 +101,14 @@ def meta_for(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, source: int | N
         raise TypeError(f"shard takes a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ShardingError("only dense tensors can be sharded: call to_dense() or dequantize() first")
-    transport, device = checks.transport(mesh), tensor.device
+    transport, device, inner = checks.transport(mesh), tensor.device, innermost(tensor)
     asked = (tensor.shape, tensor.stride(), tensor.dtype, resolve(spec, mesh), mesh)
-    if source is not None and (isinstance(tensor, ShardedTensor) or source not in mesh.positions):
+    if source is not None and (isinstance(inner, ShardedTensor) or source not in mesh.positions):
         raise ShardingError(f"source={source} must be a rank of {mesh!r} that has the whole, plain tensor")
-    own = tensor._local.meta.transport if isinstance(tensor, ShardedTensor) else transport
+    own = inner._local.meta.transport if isinstance(inner, ShardedTensor) else transport
     if own is not transport and own is not NO_DATA:
         raise ShardingError("a tensor cannot move between a simulated and a real mesh: shard its full()")
-    if isinstance(tensor, ShardedTensor) and (tensor.mesh == mesh or (own is NO_DATA and not observers.tracing())):
+    if isinstance(inner, ShardedTensor) and (inner.mesh == mesh or (own is NO_DATA and not observers.tracing())):
         return _meta(*asked, device, own)
     if source is not None and transport is not SIMULATED:  # the ranks' tensors may be on different devices
         device = job.device(mesh)
@@ -73,18 +132,33 @@ def _meta(
 
 def redistribute(tensor: torch.Tensor, meta: TensorMeta, source: int | None = None) -> ShardedTensor:
     """`tensor` in `meta`, unchecked."""
-    move_it = _Redistribute.apply if is_differentiated(tensor) else reshard
-    return padding.carry(tensor, move_it(padding.bare(tensor).resolve_conj().resolve_neg(), meta, source))
+    return laid_out(tensor, VisibleMeta(meta), source)
 
 
-def full(tensor: ShardedTensor) -> torch.Tensor:
-    gather_it = _Full.apply if is_differentiated(tensor) else gather
-    return padding.carry(tensor, gather_it(tensor))
+def laid_out(tensor: torch.Tensor, target: VisibleMeta, source: int | None = None) -> ShardedTensor:
+    """As `redistribute`, with a say in how the batch dimensions of `vmap` are cut."""
+    require_movable(tensor)
+    move_it = _Redistribute.apply if is_transformed(tensor) else reshard
+    given = padding.bare(tensor).resolve_conj().resolve_neg()
+    return _padded_like(tensor, move_it(given, innermost_meta(given, target), source))
+
+
+def full(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain, whole tensor. One that is plain already is returned."""
+    if not isinstance(innermost(tensor), ShardedTensor):
+        return tensor
+    require_movable(tensor)
+    gather_it = _Full.apply if is_transformed(tensor) else gather
+    return _padded_like(tensor, gather_it(tensor))
+
+
+def _padded_like(tensor: torch.Tensor, result: Any) -> Any:
+    return result if _torch.is_wrapper(result) else padding.carry(tensor, result)
 
 
 @primitive
 def reshard(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> ShardedTensor:
-    local = current(tensor._local) if isinstance(tensor, ShardedTensor) else _plain(tensor, meta, source)
+    local = current(tensor._local) if isinstance(tensor, ShardedTensor) else plain_shards(tensor, meta, source)
     return wrap(_moved(local, meta))
 
 
@@ -124,7 +198,8 @@ def _moved(local: LocalShards, meta: TensorMeta) -> LocalShards:
     return move(local, plan(local.meta.layout, meta.layout), meta, explicit=True)
 
 
-def _plain(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> LocalShards:
+def plain_shards(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> LocalShards:
+    """A plain tensor that is bound for `meta`, as whole shards: on every rank of that mesh, or on `source` alone."""
     mesh, transport = meta.layout.mesh, meta.transport
     if source is not None:
         mesh = Mesh(1, ranks=[source])
@@ -136,24 +211,31 @@ def _plain(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> LocalS
 
 
 class _Redistribute(torch.autograd.Function):
+    """`meta` is for the innermost tensor, batch dimensions included, so the rule for `vmap` has nothing to add."""
+
     @staticmethod
     def forward(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> ShardedTensor:
-        return reshard(tensor, meta, source)
+        return reshard(padding.bare(tensor), meta, source)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        tensor, ctx.target, ctx.source = inputs
-        ctx.meta, ctx.device = tensor._local.meta if isinstance(tensor, ShardedTensor) else None, tensor.device
+        tensor, _, ctx.source = inputs
+        ctx.origin, ctx.target, ctx.device = visible_meta(tensor), visible_meta(output), tensor.device
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if ctx.meta is None:
-            return (full(grad) if isinstance(grad, ShardedTensor) else grad).to(ctx.device), None, None
-        return _as_gradient_of(ctx.meta, grad), None, None
+        if ctx.origin is None:
+            require_movable(grad)  # autograd's own batches do not show whether they are sharded
+            return full(grad).to(ctx.device), None, None
+        return _as_gradient_of(ctx.origin, grad), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> ShardedTensor:
-        return redistribute(tangents[0], ctx.target, ctx.source)
+        return laid_out(tangents[0], ctx.target, ctx.source)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> Any:
+        return _Redistribute.apply(tensor, meta, source), in_dims[0]
 
 
 class _Full(torch.autograd.Function):
@@ -163,22 +245,29 @@ class _Full(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        ctx.meta = inputs[0]._local.meta
+        ctx.origin = visible_meta(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _as_gradient_of(ctx.meta, grad)
+        return _as_gradient_of(ctx.origin, grad)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
-        return full(tangents[0]) if isinstance(tangents[0], ShardedTensor) else tangents[0]
+        return full(tangents[0])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, tensor: torch.Tensor) -> Any:
+        return _Full.apply(tensor), in_dims[0]
 
 
-def _as_gradient_of(meta: TensorMeta, grad: torch.Tensor) -> ShardedTensor:
-    """`grad`, cut as `meta` is. A sum that is pending over other axes is left for whoever needs it."""
+def _as_gradient_of(value: VisibleMeta, grad: torch.Tensor) -> ShardedTensor:
+    """`grad`, cut as `value` is. A sum that is pending over other axes is left for whoever needs it."""
+    meta, own = value.meta, visible_meta(grad)
     layout, transport = meta.layout.reduced(), meta.transport
-    if isinstance(grad, ShardedTensor):
-        transport = NO_DATA if grad._local.meta.transport is NO_DATA else transport
-        if grad.mesh == layout.mesh:
-            layout = layout.with_pending(set(grad.sharding.pending) - set(layout.split_axes), grad.sharding.reduction)
-    return redistribute(grad, dense_meta(layout, meta.device, transport, meta.stride))
+    if own is not None:
+        given = own.meta.layout
+        transport = NO_DATA if own.meta.transport is NO_DATA else transport
+        if given.mesh == layout.mesh:
+            free = set(given.pending) - set(layout.split_axes) - batch_axes(value)
+            layout = layout.with_pending(free, given.reduction)
+    return laid_out(grad, attrs.evolve(value, meta=dense_meta(layout, meta.device, transport, meta.stride)))
