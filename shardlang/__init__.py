@@ -25,6 +25,20 @@ from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.job import device, rank
 from shardlang.runtime.launcher import launch
+from shardlang.spmd.collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    psum_scatter,
+    ragged_all_to_all,
+)
+from shardlang.spmd.shard_map import ShardMap, shard_map
 from shardlang.spmd.sharded_op import ShardedOp, register_rule, sharded_op
 from shardlang.tensor import func_gradients as _func_gradients
 from shardlang.tensor.factories import abstract, arange, empty, from_function, full, ones, rand, randn, zeros
@@ -46,6 +60,7 @@ __all__ = [
     "Plan",
     "RankError",
     "Shard",
+    "ShardMap",
     "ShardedOp",
     "ShardedTensor",
     "ShardingError",
@@ -53,9 +68,13 @@ __all__ = [
     "Spec",
     "Strategy",
     "abstract",
+    "all_gather",
+    "all_to_all",
     "arange",
     "as_padded",
     "auto_shard",
+    "axis_index",
+    "axis_size",
     "defer_gradients",
     "device",
     "empty",
@@ -74,8 +93,15 @@ __all__ = [
     "ones",
     "pad",
     "plan_reshard",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
     "price",
     "propagate",
+    "psum",
+    "psum_scatter",
+    "ragged_all_to_all",
     "rand",
     "randn",
     "rank",
@@ -87,6 +113,7 @@ __all__ = [
     "reshard",
     "save",
     "shard",
+    "shard_map",
     "shard_module",
     "sharded_op",
     "show",

@@ -57,6 +57,16 @@ _OWN_HOOK = "shardlang"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
+class QuietMode(TorchDispatchMode):
+    """A dispatch mode that only watches. `torch.compile` and higher-order ops work under it as they do without."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 
@@ -188,6 +198,111 @@ def with_autograd() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def thread_modes() -> Callable[[], contextlib.AbstractContextManager]:
+    """This thread's dispatch and function modes, autocast and grad modes. Another thread enters the result's result."""
+    c: Any = torch._C
+    keys = c._dispatch_tls_local_include_set(), c._dispatch_tls_local_exclude_set()
+    inference, grad, tangents = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), c._is_fwd_grad_enabled()
+    dispatch = [c._get_dispatch_stack_at(i) for i in range(c._len_torch_dispatch_stack())]
+    function = [c._get_function_stack_at(i) for i in range(c._len_torch_function_stack())]
+    function_state = c._get_torch_function_state()
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(inference))
+            stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(tangents))
+            for mode in dispatch:
+                c._push_on_torch_dispatch_stack(mode)
+                stack.callback(c._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+            for mode in function:
+                c._push_on_torch_function_stack(mode)
+                stack.callback(c._pop_torch_function_stack)
+            c._set_torch_function_state(function_state)
+            stack.enter_context(c._ForceDispatchKeyGuard(*keys))
+            yield
+
+    return entered
+
+
+@contextlib.contextmanager
+def forward_mode() -> Iterator[None]:
+    """Hold forward mode's one level open, so that the `torch.func.jvp`s of several threads share it."""
+    module: Any = eager_transforms
+    with contextlib.nullcontext() if in_forward_mode() else torch.autograd.forward_ad.dual_level():
+        module.JVP_NESTING += 1
+        try:
+            yield
+        finally:
+            module.JVP_NESTING -= 1
+
+
+def fake_mode() -> FakeTensorMode:
+    """The fake mode that is on, or else a new one."""
+    current = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return current or FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def faking_with(mode: FakeTensorMode) -> Iterator[None]:
+    """A block with no other dispatch mode, in which asking a new tensor for its address raises, as a kernel would."""
+    log = logging.getLogger(fake_tensor.__name__)
+    before = log.disabled, mode._allow_unsafe_data_ptr_access
+    log.disabled, mode._allow_unsafe_data_ptr_access = True, False
+    try:
+        with _disable_current_modes(), mode:
+            yield
+    finally:
+        log.disabled, mode._allow_unsafe_data_ptr_access = before
+
+
+def untracked_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a tensor that autograd takes for a new one."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+def without_dead_wrappers(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, less the wrappers of transforms that have ended."""
+    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
+def requires_grad_at_any_level(tensor: torch.Tensor) -> bool:
+    while not tensor.requires_grad and is_wrapper(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def saved_constants(node: Any) -> list[Any] | None:
+    """A backward node's name and all that it has saved. None if that includes data, or if it is not PyTorch's own."""
+    if not node.name().rstrip("0123456789").endswith("Backward") or function_of(node) or "::" in node.name():
+        return None
+    found = [node.name()]
+    for name in _saved_names(type(node)):
+        try:
+            if any(getattr(raw, "unpack_hook", None) for raw in tree_leaves(getattr(node, f"_raw{name}", None))):
+                return None  # reading it might run a checkpoint again
+            value = getattr(node, name)
+        except RuntimeError:  # it has been freed
+            return None
+        if isinstance(value, torch.Tensor) and type(value) is torch.Tensor and value.is_cpu and not value.ndim:
+            if value.requires_grad or is_wrapper(value):
+                return None
+            with bare_kernels():
+                value = value.item()  # a Python number, as in `x * 2`
+        if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value)):
+            return None
+        found.append(value)
+    return found
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
 
 
 def default_store() -> dist.Store:

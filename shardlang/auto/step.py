@@ -111,7 +111,7 @@ class TracedStep:
         compute += self.hardware.update_seconds(sum(state[value].nbytes for value in self.trained))
         reductions = list(stages[-1].reductions.values())
         finishing = [plan(v.meta.layout, v.meta.layout.reduced()) for v in results if v.is_sharded]
-        seconds = sum(transfer.plan.seconds for stage in stages for transfer in stage.program.transfers())
+        seconds = sum(route.seconds for stage in stages for route in stage.program.plans())
         seconds += sum(map(streaming_seconds, reductions + finishing))
         state_bytes = sum(self.state_bytes(value, layout) for value, layout in state.items())
         activations = activation_bytes([overlap(stage.program) for stage in stages], len(results))

@@ -37,6 +37,17 @@ def needs_data(what: str, advice: str) -> NeedsDataError:
     return NeedsDataError(f"{what} needs data{advice}", what)
 
 
+class EscapedError(ShardingError):
+    """A tensor that `jit` traced was used after its trace."""
+
+
+class EagerOnlyError(ShardingError):
+    """The function does what one autograd node cannot stand for. `jit` then runs it as it is."""
+
+    def __str__(self) -> str:
+        return f"the function cannot be planned as a whole, because {self.args[0]}"
+
+
 class FallbackWarning(UserWarning):
     """A result is right, but came the slow way: an op without a rule ran whole, or `jit` ran a call op by op."""
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from types import EllipsisType
 
 import attrs
 
 from shardlang.core.mesh import Mesh
-from shardlang.core.notation import Axis, Entry, Parser, write
+from shardlang.core.notation import Axis, Entry, Parser, Part, write
 
 
 def _sorted_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
@@ -36,11 +37,27 @@ class Spec:
         """The spec that `text` spells, such as `"S0R"`, `"S{dp}..."` or `"R(3*S1*64)+P0"`."""
         return text if isinstance(text, Spec) else resolve(text, None)
 
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The mesh axes that it names."""
+        entries = [entry for entry in self.dims if not isinstance(entry, EllipsisType)]
+        return (*(axis for entry in entries for part in entry for axis in part.axes), *self.pending)
+
+    def unsized(self) -> Spec:
+        """The spec with the same axes on each dimension, no factor sizes and nothing pending. It fits any sizes."""
+        return _unsized(self)
+
     def __str__(self) -> str:
         return write(self.dims, self.pending, self.reduction)
 
     def __repr__(self) -> str:
         return f"Spec.parse({str(self)!r})"
+
+
+@functools.lru_cache(maxsize=4096)
+def _unsized(spec: Spec) -> Spec:
+    merged = [e if isinstance(e, EllipsisType) else (Part(None, sum((p.axes for p in e), ())),) for e in spec.dims]
+    return Spec(tuple(merged))
 
 
 def resolve(spec: str | Spec, mesh: Mesh | None) -> Spec:

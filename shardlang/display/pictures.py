@@ -57,7 +57,7 @@ def plan_data(plan: Plan, limit: int | None = None) -> dict[str, Any]:
     )
     steps = [
         {
-            "step": type(s).__name__,
+            "step": s.kind,
             "axes": s.axes,
             "from": str(s.src.spec),
             "to": str(s.dst.spec),

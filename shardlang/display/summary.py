@@ -114,7 +114,7 @@ def _collectives(graph: Graph) -> list[dict[str, Any]]:
     for node in graph.nodes:
         for route, step in [(p, s) for p in node.plans for s in p.steps if s.communicates]:
             row = {
-                "collective": type(step).__name__,
+                "collective": step.kind,
                 "axes": ",".join(map(step.dst.mesh.label, step.axes)),
                 "shape": step.src.shape,
                 "from": str(step.src.spec),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from shardlang.graph.program import Emit, Program, StartBucket, Value
+from shardlang.graph.program import Compute, Emit, Program, StartBucket, Value
 from shardlang.plans.steps import busiest_bytes
 from shardlang.tensor.gradients import IN_FLIGHT_BYTES
 
@@ -33,6 +33,10 @@ def activation_bytes(programs: list[Program], results: int) -> int:
                 early = [*step.makes, *(t.makes[0] for t in step.transfers)]
                 copies = 2 if len(step.transfers) > 1 else bool(step.transfers[0].plan.src.pending)
                 staging[step.makes[0]] = copies * busiest_bytes(t.plan for t in step.transfers)
+            if joint := isinstance(step, Compute) and step.task.joint:
+                peak = max(peak, now + joint.peak_bytes())
+                if kept := joint.kept_bytes():
+                    staging[step.makes[-1]] = kept
             for value in early or [value for value in step.makes if value not in users or value.base is not None]:
                 count(value, 1)
             for value in dead:

@@ -10,6 +10,7 @@ import attrs
 from shardlang.core.layout import Layout
 from shardlang.core.text import aligned, format_bytes
 from shardlang.graph.program import Instruction
+from shardlang.plans.collectives import CalledCollective
 from shardlang.plans.steps import Plan, received_by_rank
 from shardlang.rules.strategy import Strategy
 
@@ -41,7 +42,7 @@ class Node:
         """Why one of its plans ran."""
         if self.fallback and plan.moves:
             return "no rule: gathered"
-        if self.explicit:
+        if self.explicit or any(isinstance(step, CalledCollective) for step in plan.steps):
             return "asked for"
         if self.op == "reduce_gradients":
             return "gradient to its parameter's layout"

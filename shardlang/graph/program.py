@@ -211,6 +211,15 @@ class Program:
             if isinstance(instruction, Reshard | StartBucket):
                 yield from instruction.transfers if isinstance(instruction, StartBucket) else [instruction]
 
+    def collectives(self) -> Iterator[tuple[Compute, Plan]]:
+        """Those that run inside its per-shard functions."""
+        for step in self.body:
+            if isinstance(step, Compute) and step.task.joint is not None:
+                yield from ((step, plan) for plan in step.task.joint.plans)
+
+    def plans(self) -> list[Plan]:
+        return [*(transfer.plan for transfer in self.transfers()), *(plan for _, plan in self.collectives())]
+
     def written(self) -> set[Value]:
         """The memory that it writes to."""
         return {memory for instruction in self.body for memory in instruction.written}

@@ -14,19 +14,12 @@ import attrs
 import torch
 
 from shardlang import _torch
-from shardlang.core.errors import ShardingError
+from shardlang.core.errors import EagerOnlyError
 from shardlang.graph.program import Apply, Value
 from shardlang.rules.schemas import is_view
 from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
-
-
-class EagerOnlyError(ShardingError):
-    """The function does what one autograd node cannot stand for. `jit` then runs it as it is."""
-
-    def __str__(self) -> str:
-        return f"the function cannot be planned as a whole, because {self.args[0]}"
 
 
 @attrs.frozen(eq=False)

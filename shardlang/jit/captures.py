@@ -11,7 +11,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-import cProfile
 import dis
 import functools
 import itertools
@@ -29,7 +28,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardlang.core.errors import ShardingError, is_library
-from shardlang.tensor.abstract import EscapedTensor
+from shardlang.tensor.abstract import EscapedTensor, profiled
 
 MAX_ITEMS = 4096  # a longer list or dict is compared as a whole, and not looked into
 MAX_ARRAY = 1 << 16  # elements. Of a larger NumPy array, only its identity is guarded.
@@ -300,20 +299,6 @@ class Captures:
         is_new = id(value) not in self._seen
         self._seen[id(value)] = value
         return is_new
-
-
-@contextlib.contextmanager
-def profiled(callback: Callable[..., None] | None) -> Iterator[None]:
-    """Make `callback` this thread's profiler for the block."""
-    before = sys.getprofile()
-    sys.setprofile(callback)
-    try:
-        yield
-    finally:
-        if isinstance(before, cProfile.Profile):
-            before.enable()
-        else:
-            sys.setprofile(before)
 
 
 def _read(place: Place) -> Any:

@@ -129,6 +129,8 @@ class _Writer:
     def _lines(self, step: Instruction, calls: list[LocalCall]) -> Iterator[str]:
         made = self.listed(step.makes)
         match step:
+            case Compute() if step.task.joint is not None:
+                yield from self._joint(step)
             case Compute():
                 yield from self._compute(step, calls)
             case Apply():
@@ -158,6 +160,14 @@ class _Writer:
                 yield f"{made} = {draw.source((), self.constants)}"
             case Emit():
                 yield f"emit({step.index}, [{self.listed(step.reads)}])"
+
+    def _joint(self, step: Compute) -> Iterator[str]:
+        count = len(real(next(value.meta for value in step.reads if value.is_sharded)).positions)
+        operands = ", ".join(f"[{self.listed([value], count)}]" for value in step.reads if value.meta is not None)
+        key = self.listed([value for value in step.reads if value.meta is None])
+        results = ", ".join(f"[{self.listed([value])}]" for value in step.makes)
+        if count:
+            yield f"[{results}] = {self.constant(step.task.joint)}([{operands}], {key})"
 
     def _compute(self, step: Compute, calls: list[LocalCall]) -> Iterator[str]:
         task, metas = step.task, [v.meta for v in step.makes + step.reads if isinstance(v.meta, TensorMeta)]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from shardlang import _torch
-from shardlang.core.errors import FallbackWarning, ShardingError
+from shardlang.core.errors import EagerOnlyError, FallbackWarning, ShardingError
 from shardlang.graph.evaluator import without_collection
 from shardlang.jit import trees
-from shardlang.jit.aliases import EagerOnlyError, share_memory
+from shardlang.jit.aliases import share_memory
 from shardlang.jit.captures import Guards
 from shardlang.jit.lowering import Constraints
 from shardlang.jit.running import Compiled, guard_of
@@ -24,6 +24,8 @@ from shardlang.rules.table import TABLE
 from shardlang.runtime.devices import autocast_kinds
 from shardlang.runtime.environment import check_everything
 from shardlang.runtime.transport import NO_DATA
+from shardlang.spmd.op import NeedsExampleError
+from shardlang.spmd.tracing import with_examples
 from shardlang.tensor import observers
 from shardlang.tensor.wrappers import innermost
 
@@ -64,6 +66,7 @@ class Jitted:
         self._compiler = functools.partial(torch.compile, backend=backend, dynamic=False) if backend else None
         self._cache: tuple[_Entry, ...] = ()  # the latest first
         self._latest: Compiled | None = None
+        self._examples: dict[Any, Any] = {}  # what the per-shard functions that need data have returned
         self.traces = 0  # how often it has compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,17 +82,36 @@ class Jitted:
         found = self._find(given, key)
         if found and found[0] and check_everything():
             self._check_against_a_new_trace(found[0].trace, args, kwargs)
-        compiled, inputs = found or self._compile(given, key, args, kwargs)
+        try:
+            compiled, inputs = found or self._compile(given, key, args, kwargs)
+        except NeedsExampleError as error:
+            return self._as_example(error.args[0], given, key, args, kwargs)
         if compiled is None:
             return self._fn(*args, **kwargs)
         if transformed and (reason := _obstacle_in_transform(inputs, bool(compiled.written))):
             return self._eagerly(reason, args, kwargs)
         if compiled.written and share_memory(inputs, compiled.written):
             return self._eagerly("it writes to an input that shares memory with another", args, kwargs)
-        self._latest, tensors = compiled, compiled(inputs)
+        try:
+            self._latest, tensors = compiled, compiled(inputs)
+        except EagerOnlyError as error:  # from an opaque step, which has found that the program does not fit the data
+            self._remember(_Entry(key, _inputs(given, ())[1], None, None))
+            if compiled.written:
+                raise ShardingError(f"{error}, and it may have written to its inputs: call it without jit") from error
+            return self._eagerly(error.args[0], args, kwargs)
         result, values = trees.unflatten(compiled.trace.skeleton, [tensors[i] for i in compiled.trace.places])
         for (home, name), value in zip(compiled.trace.assigned, values, strict=True):
             home[name] = value
+        return result
+
+    def _as_example(self, reason: str, given: list[torch.Tensor], key: Any, args: tuple, kwargs: dict) -> Any:
+        """Run the function itself, so that the next trace knows what its opaque steps return."""
+        known = len(self._examples)
+        with with_examples(self._examples):
+            result = self._fn(*args, **kwargs)
+        if len(self._examples) == known:
+            _warn_of_eager(reason)
+            self._remember(_Entry(key, _inputs(given, ())[1], None, None))
         return result
 
     def _find(self, given: list[torch.Tensor], key: Any) -> tuple[Compiled | None, list[torch.Tensor]] | None:
@@ -114,6 +136,8 @@ class Jitted:
             raise ShardingError(f"jit takes tensors and constants, and got an {error}: make it a tensor") from None
         try:
             traced, reusable = self._trace_or_give_up(args, kwargs)
+        except NeedsExampleError:
+            raise
         except EagerOnlyError as error:
             _warn_of_eager(error.args[0])
             self._remember(_Entry(key, _inputs(given, ())[1], None, None))
@@ -144,11 +168,11 @@ class Jitted:
 
         If the function changed Python's state, a second trace shows whether that changes what it computes.
         """
-        first = simplify(trace(self._fn, args, kwargs))
+        first = self._trace_once(args, kwargs)
         if not first.captures.has_effects:
             return first, True
         try:
-            second = simplify(trace(self._fn, args, kwargs))
+            second = self._trace_once(args, kwargs)
         except ShardingError:  # as when it reads a tensor that it kept. A call that needs a new trace will say so.
             return first, True
         second.captures.undo_effects()
@@ -160,8 +184,12 @@ class Jitted:
                 warnings.warn(text, stacklevel=6)
         return second, True
 
+    def _trace_once(self, args: tuple, kwargs: dict) -> Trace:
+        with with_examples(self._examples):
+            return simplify(trace(self._fn, args, kwargs))
+
     def _check_against_a_new_trace(self, in_use: Trace, args: tuple, kwargs: dict) -> None:
-        if difference := simplify(trace(self._fn, args, kwargs)).first_difference(in_use):
+        if difference := self._trace_once(args, kwargs).first_difference(in_use):
             raise ShardingError(
                 f"jit's program is stale: the function now runs {difference}\n"
                 "  It depends on something that jit does not follow: pass that as an argument."

@@ -55,7 +55,7 @@ class Lowered:
 
     @property
     def plans(self) -> list[Plan]:
-        return [*(transfer.plan for transfer in self.program.transfers()), *self.reductions.values()]
+        return [*self.program.plans(), *self.reductions.values()]
 
     @property
     def sending_seconds(self) -> float:
@@ -65,9 +65,10 @@ class Lowered:
         """Copies of the nodes whose instructions the passes kept, each with the plans that really run for it."""
         kept = {step.node for step in self.program.body}
         copies = {node: attrs.evolve(node, plans=[]) for node in self.nodes if node in kept}
-        for transfer in self.program.transfers():
-            if transfer.plan.communicates and transfer.node is not None:
-                copies[transfer.node].plans.append(transfer.plan)
+        moves = [(transfer, transfer.plan) for transfer in self.program.transfers()]
+        for step, route in (*moves, *self.program.collectives()):
+            if route.communicates and step.node is not None:
+                copies[step.node].plans.append(route)
         return copies
 
 

@@ -101,10 +101,12 @@ def overlap(program: Program) -> Program:
     body = _views_first(program.body)
     buckets: list[_Bucket] = []
     ready: dict[Value, int] = {}  # where each value exists, and where each memory was last written
+    earliest = 0
     for place, step in enumerate(body):
+        earliest = place + 1 if _may_give_up(step) else earliest
         if isinstance(step, Reshard) and step.plan.communicates and not step.writes:
             source, last = step.reads[0], buckets[-1] if buckets else None
-            start, wait = max(ready.get(source, 0), ready.get(source.memory, 0)), _first_use(body, place)
+            start, wait = max(earliest, ready.get(source, 0), ready.get(source.memory, 0)), _first_use(body, place)
             if last and start <= last.wait and _fits(last, step):
                 last.transfers.append(step)
                 last.start, last.wait, last.nbytes = (
@@ -134,7 +136,13 @@ def _fits(bucket: _Bucket, step: Reshard) -> bool:
 def _first_use(body: list[Instruction], place: int) -> int:
     source, result = body[place].reads[0].memory, body[place].makes[0]
     later = range(place + 1, len(body))
-    return next((i for i in later if result in body[i].reads or source in body[i].written), len(body))
+    uses = (i for i in later if result in body[i].reads or source in body[i].written or _may_give_up(body[i]))
+    return next(uses, len(body))
+
+
+def _may_give_up(step: Instruction) -> bool:
+    """No move may be under way when a program is abandoned."""
+    return isinstance(step, Compute) and step.task.joint is not None and step.task.joint.may_give_up
 
 
 def _views_first(body: tuple[Instruction, ...]) -> list[Instruction]:

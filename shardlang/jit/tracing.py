@@ -22,12 +22,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardlang import _torch
-from shardlang.core.errors import NeedsDataError, ShardingError, needs_data, user_line
+from shardlang.core.errors import EagerOnlyError, NeedsDataError, ShardingError, needs_data, user_line
 from shardlang.graph.program import Apply, Program, Value, results_of
 from shardlang.graph.recording import Scopes
 from shardlang.jit import trees
-from shardlang.jit.aliases import Aliases, EagerOnlyError, View
-from shardlang.jit.captures import Captures, profiled
+from shardlang.jit.aliases import Aliases, View
+from shardlang.jit.captures import Captures
 from shardlang.jit.masks import DropMasks
 from shardlang.rules.call import dense_stride, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin, is_view, out_names, written_leaves
@@ -41,6 +41,7 @@ from shardlang.tensor.abstract import (
     abstract_value,
     escaped_error,
     mark_escaped,
+    profiled,
     spare_generators,
     without_data,
 )

@@ -25,6 +25,10 @@ class Step:
 
     communicates: ClassVar[bool] = True
 
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
     def elements(self) -> np.ndarray:
         """The elements that each rank receives, as an array of the target mesh's shape."""
         return np.zeros(self.dst.mesh.shape, dtype=np.int64)
@@ -49,7 +53,7 @@ class Step:
 
     def __str__(self) -> str:
         over = ",".join(map(self.dst.mesh.label, self.axes))
-        name = type(self).__name__ + (f" over {over}" if self.communicates else "")
+        name = self.kind + (f" over {over}" if self.communicates else "")
         return f"{name}: {_shown(self.src)} -> {_shown(self.dst)}"
 
 

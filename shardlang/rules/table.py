@@ -42,6 +42,8 @@ class Definition:
     """Gives the one strategy of a call that no signature describes, such as one on lists of tensors."""
     implementation: Callable[..., Any] | None = None
     """`fn(op, *args, **kwargs)`, on sharded tensors, in place of the op. `NotImplemented` leaves it to the rule."""
+    decision: Callable[[Call, tuple[int, ...], Sequence[Any]], Any] | None = None
+    """Makes the decision of a call itself, given the places of its plain operands and the layouts that are wanted."""
     value_blind: bool = False
     """Whether calls that differ only in the values of their numbers can share a decision."""
     flops: Callable[[list[tuple[int, ...]]], float] | None = None

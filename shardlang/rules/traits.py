@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -72,14 +72,16 @@ class Traits(NamedTuple):
     """Set inside a tensor-parallel block, so that the sum at its end is scattered back to that split."""
     travels_as: torch.dtype | None = None
     """The dtype in which a tensor-parallel layer made this pending sum's terms. A cast may have widened them."""
+    tape: Any = None
+    """On the tape of a per-shard op, how that op was placed, so that its backward pass is placed alike."""
 
     def valid_for(self, layout: Layout) -> Traits:
         """Those that still hold for a tensor in `layout`."""
-        role, origin, travels_as = self
+        role, origin, travels_as, tape = self
         if origin is not None:
             inside = origin.axes <= {*layout.split_axes, *layout.pending}
             origin = origin if inside and origin.applied(layout) != layout else None
-        return Traits(role, origin, travels_as if layout.pending else None)
+        return Traits(role, origin, travels_as if layout.pending else None, tape)
 
 
 NO_TRAITS = Traits()

@@ -1,13 +1,10 @@
-"""A Python function of shards as an op, and its gradient as another such op.
-
-The gradient's signature is the function's, read backwards: operands and results' gradients in,
-operands' gradients out. An operand that lacks a split index therefore gets a pending sum.
-"""
+"""A Python function of shards as an op that a signature places: the work behind `sharded_op`."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import inspect
 import itertools
 import math
@@ -18,23 +15,32 @@ import attrs
 import torch
 
 from shardlang import _torch
+from shardlang.core import cuts as cutting
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.stripes import Holding
 from shardlang.rules.binding import Binding, bind
 from shardlang.rules.call import Call, Operand, Result, dense_stride, leaves, leaves_of, substitute
+from shardlang.rules.choice import choose
 from shardlang.rules.signature import Rule, Signature
-from shardlang.rules.strategy import Site, place
+from shardlang.rules.strategy import Site, place, placed
 from shardlang.rules.table import Definition
-from shardlang.runtime.devices import generators
+from shardlang.runtime.devices import CPU, generators
 from shardlang.runtime.transport import NO_DATA, identity
+from shardlang.spmd import op as per_shard
+from shardlang.spmd.collectives import mesh_axes
+from shardlang.spmd.finished import FinishedSums
+from shardlang.spmd.random_streams import same_states
+from shardlang.spmd.ranks import Rank, Team, UnexpectedMeeting, running_as
+from shardlang.spmd.running import unhooked
+from shardlang.spmd.work import Body, Hints, Placed
 from shardlang.spmd.writes import BeforeWrites, Write, changed, may_overlap, merged, splittable
-from shardlang.tensor import observers
-from shardlang.tensor.actions import Opaque
-from shardlang.tensor.dispatch import Primitive, guard_plain
-from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
-from shardlang.tensor.sharded import ShardedTensor, is_differentiated, wrap
+from shardlang.tensor import checks, observers
+from shardlang.tensor.dispatch import Primitive
+from shardlang.tensor.local_shards import TensorMeta
+from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.wrappers import innermost, is_transformed
 
 Tensor = torch.Tensor
 
@@ -57,19 +63,23 @@ class Where:
         return self._holdings.get(index, Holding(self.size(index), ())).first
 
 
-class UserCall(Opaque):
+def on_one_device() -> contextlib.AbstractContextManager:
+    """A block in which every axis has one rank, so that collectives change nothing."""
+    return running_as(_ONLY_RANK)
+
+
+class UserCall(Body):
     """A call of the user's function, less its tensors. After its results come the operands in `writes`.
 
     In a `trial` it runs on copies of all its operands, and adds to that list the writes that it makes.
     """
 
     def __init__(
-        self, name: str, fn: Callable[..., Any], bound: inspect.BoundArguments, takes_site: bool, device: str
+        self, op: LocalOp, fn: Callable[..., Any], bound: inspect.BoundArguments, takes_site: bool, device: str
     ) -> None:
-        self.name, self.fn, self.signature, self.takes_site = name, fn, bound.signature, takes_site
+        super().__init__(op.name, fn, device)
+        self.op, self.signature, self.takes_site = op, bound.signature, takes_site
         self.values = substitute(dict(bound.arguments), Tensor, lambda _: _TENSOR)
-        casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        self.autocast = (device, torch.get_autocast_dtype(device)) if casting else None
         self.writes: Sequence[Write] = ()
         self.trial: list[Write] | None = None
 
@@ -78,14 +88,109 @@ class UserCall(Opaque):
         """The parameter that each operand is, or is in."""
         return [name for name, value in self.values.items() for _ in leaves_of(value, _Placeholder)]
 
+    @property
+    def agrees(self) -> bool:  # type: ignore[override]
+        return self.op.meets or self.trial is not None
+
+    def expect_meetings(self) -> None:
+        self.op.meets = True
+
+    def primitive(self) -> Primitive:
+        return self.op.primitive
+
+    def place(self, operands: Sequence[Operand], hints: Hints) -> Placed:
+        return _placed(self.op, tuple((o.layout, o.stride, o.device, o.traits) for o in operands), hints)
+
+    def results(self, placed: Placed) -> Sequence[Layout]:
+        return _site(placed, 0).placement.outputs
+
+    def resolve(self, placed: Placed, axis: Any) -> tuple[int, ...]:
+        """An index stands for the axes that split it. A mesh axis that splits no index has only replicas."""
+        mesh, indices, found = placed.inputs[0].mesh, self.op.rule.signature.indices - {"..."}, []
+        for name in axis if isinstance(axis, tuple | list) else (axis,):
+            if name in indices and name not in (mesh.names or ()):
+                found += cutting.axes_of(dict(placed.cuts).get(name, ()))
+            else:
+                found += [number for number in mesh_axes(mesh, name, sorted(indices)) if number in placed.axes]
+        return tuple(dict.fromkeys(found))
+
     def call(self, where: Where, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
         values = substitute(self.values, _Placeholder, lambda _: next(given))
         bound = inspect.BoundArguments(self.signature, {**values, **({"site": where} if self.takes_site else {})})
-        with torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext():
-            return self.fn(*bound.args, **bound.kwargs)
+        return self.fn(*bound.args, **bound.kwargs)
 
-    def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
+    def on(self, rank: Rank, placed: Placed, shards: Sequence[Tensor]) -> Sequence[Tensor]:
+        site, may_meet = _site(placed, rank.position), rank.team.streams is not None
+        rank.may_meet = may_meet
+        try:
+            with self.callers_modes():
+                if site.idle:
+                    return self._idle(rank, site, shards)
+                if may_meet:
+                    return self._with_meetings(rank, site, shards)
+                return self._alone(site, shards)
+        finally:
+            rank.may_meet, rank.on_result, rank.is_stand_in = True, None, False
+
+    def _alone(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A function that has never drawn random numbers has no stream of its own, and must start again if it does."""
+        sources = generators(shards[0].device)
+        states, self._may_have_drawn = [generator.get_state() for generator in sources], False
+        results = self._checked(site, self.results_at(site, shards))
+        first = 0 if self._may_have_drawn else 1  # a thread that loads data may draw from the CPU's generator too
+        if not same_states(states[first:], [generator.get_state() for generator in sources[first:]]):
+            for generator, state in zip(sources, states, strict=True):
+                generator.set_state(state)
+            raise UnexpectedMeeting
+        return results
+
+    def _with_meetings(self, rank: Rank, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A sum that the function has finished itself counts on one rank of those over which it is left pending."""
+        with FinishedSums(shards, site.placement.inputs) as finished:
+            rank.on_result = finished.on_result
+            results = self._checked(site, self.results_at(site, shards))
+        coords, terms = rank.team.mesh.coords(rank.position), []
+        for result, layout in zip(results, site.placement.outputs, strict=True):
+            axes = finished.axes(result).intersection(layout.pending if layout.reduction == "sum" else ())
+            rank.depends_on(sorted(axes))
+            is_repeat = any(coords[axis] for axis in axes)
+            terms.append(torch.full_like(result, identity("sum", result.dtype)) if is_repeat else result)
+        return terms
+
+    def _idle(self, rank: Rank, site: Site, shards: Sequence[Tensor]) -> list[Tensor]:
+        """A rank with nothing to do runs the function only to learn its results' dtypes and whole sizes."""
+        try:
+            models = self.results_at(site, shards)
+        except Exception:
+            if rank.has_met:
+                raise
+            models = self._in_place_of_empty(rank, site, shards)
+        made = []
+        for model, layout in zip(models, site.placement.outputs, strict=True):
+            rows = zip(layout.cuts, layout.local_shape(site.position), model.shape, strict=True)
+            shape = [own if any(factor.axes for factor in cut) else size for cut, own, size in rows]
+            fill = identity(layout.reduction, model.dtype)
+            made.append(torch.full(shape, fill, dtype=model.dtype, device=model.device))
+        return made
+
+    def _in_place_of_empty(self, rank: Rank, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The function fails on empty shards. It gets fake ones; or if others will wait for it, ones made up."""
+        first, may_meet, rank.may_meet = Site(site.call, site.placement, 0), rank.may_meet, False
+        try:
+            with _torch.faking():
+                pairs = zip(site.placement.inputs, shards, strict=True)
+                fakes = [torch.empty(x.local_shape(0), dtype=s.dtype, device=s.device) for x, s in pairs]
+                return self._checked(first, self.results_at(first, fakes))
+        except UnexpectedMeeting:
+            if not may_meet:
+                raise
+        rank.may_meet = rank.is_stand_in = True
+        pairs = zip(site.placement.inputs, shards, strict=True)
+        shapes = [[n or min(whole, 1) for n, whole in zip(s.shape, x.shape, strict=True)] for x, s in pairs]
+        return self.results_at(site, [shard.new_zeros(shape) for shard, shape in zip(shards, shapes, strict=True)])
+
+    def results_at(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
         placement = site.placement
         sizes = {index: size for index, size in placement.binding.sizes.items() if index in placement.binding.read}
         where = Where(sizes, {index: site.holding(index) for index in placement.cuts})
@@ -96,7 +201,9 @@ class UserCall(Opaque):
         if self.trial is not None:
             self.trial += seen
             rest = set(copied) - {write.operand for write in seen}
-            self.trial += [Write(i, dispatched=False) for i in rest if changed(given[i], shards[i])]
+            self.trial += [
+                Write(i, dispatched=False) for i in rest if changed(innermost(given[i]), innermost(shards[i]))
+            ]
             return results
         tracked = {write.operand for write in seen if write.tracked}
         for i, write in known.items():
@@ -111,7 +218,8 @@ class UserCall(Opaque):
 
     def one_device_writes(self, rule: Rule, tensors: Sequence[Tensor], needs: Sequence[bool]) -> list[Write] | None:
         """The writes that it makes to whole tensors, found without data. None if it cannot run so."""
-        with contextlib.suppress(Exception), _torch.faking(), _unhooked(), torch.set_grad_enabled(any(needs)):
+        with contextlib.suppress(Exception), _torch.faking(), unhooked(), on_one_device(), self.callers_modes():
+            torch.set_grad_enabled(any(needs))
             fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
             for fake in itertools.compress(fakes, needs):  # autograd allows no write to a leaf
                 fake.requires_grad_() if 0 in fake.stride() else fake.copy_(torch.empty_like(fake).requires_grad_())
@@ -131,18 +239,29 @@ class UserCall(Opaque):
                 )
             written.add(i)
 
-        with BeforeWrites(tensors, notify):
+        with BeforeWrites(list(map(innermost, tensors)), notify) as mode:
             result = self.call(where, tensors)
+        self._may_have_drawn = mode.saw_random_op
         results = result if isinstance(result, list | tuple) else (result,)
         places = {id(out): place for place, out in enumerate(results)}
         writes = [Write(i, tensors[i].grad_fn is not histories[i], places.get(id(tensors[i]))) for i in sorted(written)]
         return results, writes
 
-
-def _unhooked() -> contextlib.AbstractContextManager:
-    """A block whose saved tensors a checkpoint around it does not count."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    return hooks if _torch.saving_is_hooked() else contextlib.nullcontext()
+    def _checked(self, site: Site, outputs: Sequence[Any]) -> Sequence[Tensor]:
+        binding = site.placement.binding
+        if len(outputs) != len(binding.outputs) or not all(isinstance(out, Tensor) for out in outputs):
+            got = ", ".join(type(out).__name__ for out in outputs)
+            raise ShardingError(f"{self.name} returned ({got}), but its signature has {len(binding.outputs)} results")
+        if any(isinstance(innermost(out), ShardedTensor) for out in outputs):
+            raise ShardingError(f"{self.name} used a sharded tensor that it was not given: make that an operand")
+        for i, (out, dims) in enumerate(zip(outputs, binding.outputs, strict=True)):
+            sizes = [math.prod(map(site.length, d)) if d and binding.sizes.keys() >= set(d) else None for d in dims]
+            if len(sizes) != out.ndim or any(n not in (None, m) for n, m in zip(sizes, out.shape, strict=True)):
+                raise ShardingError(
+                    f"result {i} of {self.name} has local shape {tuple(out.shape)}, where its signature gives "
+                    f"{tuple(sizes)}.\n  Give a dimension whose size changes an index of its own, or write _."
+                )
+        return outputs
 
 
 class _Placeholder:
@@ -152,104 +271,71 @@ class _Placeholder:
 _TENSOR = _Placeholder()
 
 
-@attrs.define(eq=False)
-class TapedCall(Opaque):
-    """A call that keeps each rank's autograd graph, so that backward need not run it again."""
-
-    inner: Any
-    needs: Sequence[bool]
-    tapes: dict[int, tuple[Site, list[Tensor], Sequence[Tensor]]] = attrs.Factory(dict)
-
-    def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs = [shard.detach().requires_grad_(need) for shard, need in zip(shards, self.needs, strict=True)]
-        self.tapes[site.position] = site, inputs, ()
-        with torch.enable_grad():
-            outputs = self.inner.on(site, inputs)
-        self.tapes[site.position] = site, inputs, outputs
-        return outputs
+@functools.lru_cache(maxsize=4096)
+def _site(where: Placed, position: int) -> Site:
+    assert where.strategy is not None and where.strategy.placement is not None
+    return Site(_shapes_only(None, where.inputs), where.strategy.placement, position)
 
 
-@attrs.define(eq=False)
-class GradientCall(Opaque):
-    """The gradient of a call. After its operands come, for each result, a gradient and, for a max or a
-    min, that result's final value. With `ties`, it gives which ranks attain that value."""
-
-    inner: Any
-    needs: Sequence[bool]
-    results: int
-    tapes: dict[int, tuple[Site, list[Tensor], Sequence[Tensor]]]
-    ties: bool = False
-
-    def on(self, site: Site, shards: Sequence[Tensor]) -> Sequence[Tensor]:
-        count = len(self.needs)
-        given, cotangents, best = shards[:count], shards[count:][: self.results], shards[count + self.results :]
-        wanted = [shard for shard, need in zip(given, self.needs, strict=True) if need]
-        if site.idle:
-            return [torch.zeros_like(shard) for shard in (cotangents if self.ties else wanted)]
-        nested = any(shard.requires_grad for shard in shards) and torch.is_grad_enabled()
-        tape = self.tapes.get(site.position)
-        with _torch.with_autograd():
-            if tape and tape[0].placement.cuts == site.placement.cuts:
-                _, inputs, outputs = tape
-            else:
-                pairs = zip(given, self.needs, strict=True)
-                inputs = [s if nested and s.requires_grad else s.detach().requires_grad_(need) for s, need in pairs]
-                outputs = self.inner.on(site, inputs)
-            if best:
-                hits = [(out == top).to(g.dtype) for out, top, g in zip(outputs, best, cotangents, strict=True)]
-                if self.ties:
-                    return hits
-                cotangents = [g * hit for g, hit in zip(cotangents, hits, strict=True)]
-            live = [(out, g) for out, g in zip(outputs, cotangents, strict=True) if out.requires_grad]
-            if not live:
-                return [torch.zeros_like(shard) for shard in wanted]
-            leaves = [x for x, need in zip(inputs, self.needs, strict=True) if need]
-            return torch.autograd.grad(
-                [out for out, _ in live], leaves, [g for _, g in live], True, nested, materialize_grads=True
-            )
+@functools.lru_cache(maxsize=4096)
+def _placed(op: LocalOp, operands: tuple[Any, ...], hints: Hints) -> Placed:
+    described = tuple(Operand(layout, stride, device, traits=traits) for layout, stride, device, traits in operands)
+    call = Call(op.primitive, described, {}, hints.phase, infers=False)
+    binding = op.bound(call)
+    if hints.cuts is None:
+        strategy = choose(binding, call, hints.wants)
+    else:
+        placement = next(place(binding, call, {index: cut for index, cut in hints.cuts if index in binding.free}))
+        strategy = placed(call, placement, set(), placement.outputs)
+    chosen = strategy.placement
+    assert chosen is not None
+    strategy = attrs.evolve(strategy, results=chosen.outputs)
+    return Placed(chosen.inputs, frozenset(chosen.axes), tuple(chosen.cuts.items()), strategy=strategy)
 
 
 class LocalOp:
-    """The op for one rule. Its first argument is an `Opaque` whose `on(site, shards)` does the work."""
+    """The op for one rule."""
 
     def __init__(self, name: str, rule: Rule) -> None:
         self.name, self.rule = name, rule
-        self.primitive = Primitive(name, Definition(rule=self._rule, value_blind=True), self._infer)
-        self._gradients: dict[Any, LocalOp] = {}
+        definition = Definition(rule=self._rule, decision=per_shard.Decision, value_blind=True)
+        self.primitive = Primitive(name, definition, self._infer)
+        self.meets = False  # whether it was seen to communicate or to draw
         self._writers: dict[Any, LocalOp] = {}
         self._writes: dict[Any, list[Write]] = {}  # by the kind of call
-        self._vetted = False
 
     def call(self, work: UserCall, tensors: Sequence[Tensor], mutates: Collection[str], differentiate: bool) -> Any:
         """The function's results. Its writes reach `tensors`."""
-        needs = [differentiate and torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-        if _has_no_data(tensors):
-            writes = work.one_device_writes(self.rule, tensors, needs) or []
+        needs = [differentiate and torch.is_grad_enabled() and _torch.requires_grad_at_any_level(t) for t in tensors]
+        meta = leaves_of(list(map(innermost, tensors)), ShardedTensor)[0]._local.meta
+        kinds = [(tensor.dtype, tensor.is_contiguous()) for tensor in tensors]
+        key = (meta.layout.mesh, work.autocast, *needs, *kinds, *map(_kind, leaves(work.values)))
+        if observers.tracing() or not meta.positions:
+            writes = work.one_device_writes(self.rule, tensors, needs)
+            if writes is None:
+                writes = self._writes.get((checks.transport(meta.layout.mesh), key), [])
         else:
-            meta = leaves_of(tensors, ShardedTensor)[0]._local.meta
-            kinds = [(tensor.dtype, tensor.is_contiguous()) for tensor in tensors]
-            key = (meta.layout.mesh, meta.transport, work.autocast, *needs, *kinds, *map(_kind, leaves(work.values)))
-            if key not in self._writes:
-                results, self._writes[key] = self._trial(work, tensors, needs, meta)
-                if results is not None and not self._writes[key]:
+            if (meta.transport, key) not in self._writes:
+                results, self._writes[meta.transport, key] = self._trial(work, tensors, needs, differentiate, meta)
+                if results is not None and not self._writes[meta.transport, key]:
                     return results
-            writes = self._writes[key]
+            writes = self._writes[meta.transport, key]
         declared = {i for i, name in enumerate(work.names) if name in mutates} if mutates else set()
         work.writes = [*writes, *map(Write, sorted(declared - {write.operand for write in writes}))]
         if work.writes:
-            return self._with_writes(work, tensors, any(needs))
-        return self.apply(work, *tensors) if differentiate else self.run(work, tensors)
+            return self._with_writes(work, tensors, differentiate)
+        return (per_shard.apply if differentiate else per_shard.run)(work, tensors)
 
     def _trial(
-        self, work: UserCall, tensors: Sequence[Tensor], needs: Sequence[bool], meta: TensorMeta
+        self, work: UserCall, tensors: Sequence[Tensor], needs: Sequence[bool], differentiate: bool, meta: TensorMeta
     ) -> tuple[Sequence[Tensor] | None, list[Write]]:
         """Run on copies. Gives the results, if they can be used, and the writes that any rank made."""
-        work.trial, results = [], None
+        work.trial, results, run = [], None, per_shard.apply if differentiate else per_shard.run
         if _torch.saving_is_hooked():  # a checkpoint's second run must do just what its first did
-            with _unhooked(), _torch.without_modes(), torch.no_grad():
-                self.run(TapedCall(work, needs), tensors)
+            with unhooked(), _torch.without_modes(), torch.random.fork_rng([]):
+                run(work, tensors)
         else:
-            results = self.apply(work, *tensors) if any(needs) else self.run(work, tensors)
+            results = run(work, tensors)
         seen, work.trial = merged(work.trial), None
         what = f"the first call of {self.name}"
         writes = merged(meta.transport.reduce(meta.layout.mesh, what, seen, lambda a, b: merged([*a, *b])))
@@ -266,11 +352,11 @@ class LocalOp:
             if other != write.operand and may_overlap(tensors[write.operand], tensor):
                 name, beside = work.names[write.operand], work.names[other]
                 raise ShardingError(f"{self.name} writes to {name}, which shares memory with {beside}: clone one")
-        op = self._writer(self._bound(_shapes_only(self, tensors)), written)
-        if differentiate:  # backward needs the values from before the write
-            results = op.apply(work, *(t.clone() if i in written else t for i, t in enumerate(tensors)))
+        work.op = self._writer(self.bound(_shapes_only(self, tensors)), written)
+        if differentiate and any(map(is_transformed, tensors)):  # backward needs the values from before the write
+            results = per_shard.apply(work, [t.clone() if i in written else t for i, t in enumerate(tensors)])
         else:
-            results = op.run(work, tensors)
+            results = per_shard.run(work, tensors)
         returned, values = list(results[: -len(written)]), dict(zip(written, results[-len(written) :], strict=True))
         for write in visible:
             with torch.set_grad_enabled(write.tracked):
@@ -289,159 +375,29 @@ class LocalOp:
             self._writers[key] = LocalOp(self.name, rule)
         return self._writers[key]
 
-    def apply(self, work: Any, *tensors: Tensor) -> Sequence[Tensor]:
-        if any(map(is_differentiated, tensors)):
-            guard_plain(tensors)
-            return _Apply.apply(self, work, *tensors)
-        return self.run(work, tensors)
-
-    def run(self, work: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        # Without data, the results' shapes are inferred once per decision, so the arguments must be in its key.
-        known = [repr(getattr(work, "values", None))] if _has_no_data(tensors) else []
-        return self.primitive(work, *tensors, *known)
-
-    def gradient(self, binding: Binding, needs: Sequence[bool], ties: bool) -> LocalOp:
-        key = (binding.inputs, binding.outputs, binding.free, tuple(needs), ties)
-        if key not in self._gradients:
-            inputs = binding.inputs + binding.outputs * (1 if self.rule.reduction == "sum" else 2)
-            outputs = binding.outputs if ties else tuple(itertools.compress(binding.inputs, needs))
-            signature = Signature(inputs, outputs, self.rule.signature.sizes)
-            rule = Rule(signature, signature.indices - set(binding.free), contiguous=self.rule.contiguous)
-            self._gradients[key] = LocalOp(f"{self.name}_backward", rule)
-        return self._gradients[key]
-
-    def _bound(self, call: Call) -> Binding:
+    def bound(self, call: Call) -> Binding:
         try:
             return bind(self.rule, call, strict=True)
         except ShardingError as error:
             raise ShardingError(f"{self.name}: {error}") from None
 
     def _rule(self, call: Call) -> Rule:
-        self._bound(call)
-        return attrs.evolve(self.rule, kernel=self._kernel, always_kernel=True)
+        """For those who search for layouts. A tape is one more result, and always whole."""
+        signature = self.rule.signature
+        if call.args[0].needs is None:
+            return self.rule
+        return attrs.evolve(self.rule, signature=attrs.evolve(signature, outputs=(*signature.outputs, None)))
 
     def _infer(self, call: Call) -> Any:
-        """With data, the results are read off the shards. Without, the function runs on fake tensors."""
-        if any(meta.positions for meta in call.operands):  # type: ignore[attr-defined]
-            return NotImplemented
-        unknown = attrs.evolve(call, infers=False)
-        self._rule(unknown)
-        site = Site(unknown, next(place(bind(self.rule, unknown), unknown, {})), 0)
-        return tuple(Result(r.shape, dense_stride(r.shape), r.dtype, r.device) for r in self._faked(call.args[0], site))
-
-    def _faked(self, work: Any, site: Site) -> list[Result]:
-        rows = zip(site.placement.inputs, site.call.operands, strict=True)
-        with _torch.faking():
-            shards = [torch.empty(layout.local_shape(0), dtype=o.dtype, device=o.device) for layout, o in rows]
-            outputs = (work.inner if isinstance(work, TapedCall) else work).on(site, shards)
-            return [Result.of(out) for out in self._checked(site, outputs)]
-
-    def _kernel(self, site: Site, work: Any, *arguments: Any) -> Sequence[Tensor]:
-        shards = arguments[: len(site.call.operands)]
-        if site.idle:
-            return self._idle(site, work, shards)
-        # A thread that loads data may draw from the CPU's generator, so that one is only watched at first.
-        sources = generators(shards[0].device)[1 if self._vetted else 0 :]
-        states = [generator.get_state() for generator in sources]
-        outputs = self._checked(site, work.on(site, shards))
-        if not all(torch.equal(state, generator.get_state()) for state, generator in zip(states, sources, strict=True)):
-            raise ShardingError(f"{self.name} draws random numbers, which would depend on the specs: pass them in")
-        if not self._vetted:
-            self._vet(work, site, outputs)
-        # A result may be an operand, or another result: each needs memory of its own.
-        taken, own = set(map(_torch.storage_id, shards)), []
-        for out in outputs:
-            own.append(out.detach().clone() if _torch.storage_id(out) in taken else out.detach())
-            taken.add(_torch.storage_id(out))
-        return own
-
-    def _idle(self, site: Site, work: Any, shards: Sequence[Tensor]) -> list[Tensor]:
-        """A rank with nothing to do runs the function only to learn its results' dtypes and whole sizes."""
-        try:
-            models = [Result.of(out) for out in work.on(site, shards)]
-        except Exception:
-            models = self._faked(work, Site(site.call, site.placement, 0))
-        made = []
-        for model, layout in zip(models, site.placement.outputs, strict=True):
-            rows = zip(layout.cuts, layout.local_shape(site.position), model.shape, strict=True)
-            shape = [own if any(factor.axes for factor in cut) else size for cut, own, size in rows]
-            made.append(
-                torch.full(shape, identity(layout.reduction, model.dtype), dtype=model.dtype, device=model.device)
-            )
-        return made
-
-    def _checked(self, site: Site, outputs: Sequence[Any]) -> Sequence[Tensor]:
-        binding = site.placement.binding
-        if len(outputs) != len(binding.outputs) or not all(isinstance(out, Tensor) for out in outputs):
-            got = ", ".join(type(out).__name__ for out in outputs)
-            raise ShardingError(f"{self.name} returned ({got}), but its signature has {len(binding.outputs)} results")
-        if any(isinstance(out, ShardedTensor) for out in outputs):
-            raise ShardingError(f"{self.name} used a sharded tensor that it was not given: make that an operand")
-        for i, (out, dims) in enumerate(zip(outputs, binding.outputs, strict=True)):
-            sizes = [math.prod(map(site.length, d)) if d and binding.sizes.keys() >= set(d) else None for d in dims]
-            if len(sizes) != out.ndim or any(n not in (None, m) for n, m in zip(sizes, out.shape, strict=True)):
-                raise ShardingError(
-                    f"result {i} of {self.name} has local shape {tuple(out.shape)}, where its signature gives "
-                    f"{tuple(sizes)}.\n  Give a dimension whose size changes an index of its own, or write _."
-                )
-        return outputs
-
-    def _vet(self, work: Any, site: Site, outputs: Sequence[Tensor]) -> None:
-        """Refuse a hidden parameter, whose gradient would be wrong in silence."""
-        own = work.tapes[site.position][1] if isinstance(work, TapedCall) else []
-        nodes, seen = [out.grad_fn for out in outputs if not isinstance(work, GradientCall)], set()
-        while nodes:
-            node = nodes.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                nodes += [following for following, _ in node.next_functions]
-                if hasattr(node, "variable") and not any(node.variable is leaf for leaf in own):
-                    raise ShardingError(f"{self.name} reads a tensor that needs a gradient: make that an operand")
-        self._vetted = torch.is_grad_enabled() or isinstance(work, TapedCall | GradientCall)
-
-
-class _Apply(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, op: LocalOp, work: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.op, ctx.work, ctx.needs = op, work, ctx.needs_input_grad[2:]
-        # Checkpointing would run the whole forward pass again for each rank's graph, so it gets none.
-        taped = None if _has_no_data(tensors) or _torch.saving_is_hooked() else TapedCall(work, ctx.needs)
-        results = tuple(op.run(taped or work, tensors))
-        ctx.tapes = taped.tapes if taped else {}
-        ctx.save_for_backward(*tensors, *(() if op.rule.reduction == "sum" else results))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        op, saved, count = ctx.op, ctx.saved_tensors, len(ctx.needs)
-        tensors, best, tapes = saved[:count], saved[count:], {} if torch.is_grad_enabled() else ctx.tapes
-        if not _torch.keeps_graph():
-            ctx.tapes = {}
-        binding = bind(op.rule, _shapes_only(op, tensors))
-        if tapes:
-            tensors = _as_placed(tapes)
-
-        def run(ties: bool, shares: Sequence[Tensor]) -> Sequence[Tensor]:
-            work = GradientCall(ctx.work, ctx.needs, len(shares), tapes, ties)
-            return op.gradient(binding, ctx.needs, ties).apply(work, *tensors, *shares, *best)
-
-        if best:  # the ranks that attain a max share its gradient
-            cotangents = tuple(torch.empty_like(top).copy_(g) for top, g in zip(best, cotangents, strict=True))
-            ties = run(True, cotangents)
-            cotangents = tuple(g / n.detach().clamp(min=1) for g, n in zip(cotangents, ties, strict=True))
-        found = iter(run(False, cotangents))
-        return None, None, *(next(found) if need else None for need in ctx.needs)
-
-
-def _as_placed(tapes: dict[int, Any]) -> list[Tensor]:
-    """The operands as the forward call had them, so that nothing is sent twice."""
-    site = next(iter(tapes.values()))[0]
-    placed: list[Tensor] = []
-    for i, (given, layout) in enumerate(zip(site.call.operands, site.placement.inputs, strict=True)):
-        meta = dense_meta(layout, given.device, given.transport, given.stride)
-        shards = [in_order(tapes[p][1][i].detach(), s) for p, s in zip(meta.positions, meta.local_strides, strict=True)]
-        placed.append(wrap(LocalShards(meta, shards)))
-    return placed
+        """What the function returns on one device, from a run on fake tensors."""
+        job, whole = call.args[0], _shapes_only(self.primitive, call.operands)
+        site = Site(whole, next(place(self.bound(whole), whole, {})), 0)
+        with contextlib.suppress(Exception), _torch.faking(), on_one_device(), job.work.callers_modes():
+            fakes = [torch.empty(o.shape, dtype=o.dtype, device=o.device) for o in call.operands]
+            tapes = [] if job.needs is None else [fakes[0].new_empty(0, dtype=torch.uint8)]
+            found = map(Result.of, (*job.work.results_at(site, fakes), *tapes))
+            return tuple(Result(r.shape, dense_stride(r.shape), r.dtype, r.device) for r in found)
+        return NotImplemented
 
 
 def _kind(value: Any) -> Any:
@@ -451,14 +407,9 @@ def _kind(value: Any) -> Any:
     return bool(value) if isinstance(value, int | float) else type(value)
 
 
-def _has_no_data(tensors: Sequence[Tensor]) -> bool:
-    return observers.tracing() or any(
-        isinstance(t, ShardedTensor) and (t._local.meta.transport is NO_DATA or not t._local.shards) for t in tensors
-    )
-
-
-def _shapes_only(op: Any, tensors: Sequence[Tensor]) -> Call:
-    operands = tuple(Operand(Layout.whole(t.shape, _ONE_RANK, t.dtype), t.stride(), t.device) for t in tensors)
+def _shapes_only(op: Any, tensors: Sequence[Any]) -> Call:
+    layouts = [Layout.whole(t.shape, _ONE_RANK, t.dtype) for t in tensors]
+    operands = tuple(Operand(layout, dense_stride(layout.shape), CPU) for layout in layouts)
     return Call(op, operands, {}, infers=False)
 
 
@@ -467,3 +418,4 @@ def sizes_of(rule: Rule, tensors: Sequence[Tensor]) -> dict[str, int]:
 
 
 _ONE_RANK = Mesh(1)
+_ONLY_RANK = Rank(Team("a call on plain tensors", _ONE_RANK, NO_DATA, CPU), 0, lambda axis: ())

@@ -19,10 +19,11 @@ from shardlang.rules.call import Call, Operand, leaves, leaves_of
 from shardlang.rules.schemas import overloads, written_leaves
 from shardlang.rules.signature import Rule, Signature, index_set
 from shardlang.rules.table import TABLE
-from shardlang.spmd.local_ops import LocalOp, UserCall, Where, sizes_of
+from shardlang.spmd.local_ops import LocalOp, UserCall, Where, on_one_device, sizes_of
 from shardlang.spmd.writes import splittable
 from shardlang.tensor.actions import LocalCall
 from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.wrappers import innermost
 
 MAX_SIGNATURE = 4096
 _NOT_TENSORS = {"int", "float", "bool", "str", "complex"}
@@ -95,17 +96,19 @@ class ShardedOp:
 
     def run(self, args: tuple, kwargs: dict[str, Any], differentiate: bool) -> Any:
         """Call the op. Below autograd, PyTorch's own formula gives the gradient, so it need not `differentiate`."""
-        sharded = leaves_of((args, kwargs), ShardedTensor)
+        sharded = any(isinstance(innermost(t), ShardedTensor) for t in leaves_of((args, kwargs), torch.Tensor))
         if not sharded and not self._takes_site:
-            return self._fn(*args, **kwargs)
+            with on_one_device():
+                return self._fn(*args, **kwargs)
         bound = self._signature.bind(*args, **kwargs, **({"site": None} if self._takes_site else {}))
         bound.apply_defaults()
         values = [leaf for name, value in bound.arguments.items() if name != "site" for leaf in leaves(value)]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         op = self._variant(values, len(tensors))
-        arguments = UserCall(self.__name__, self._fn, bound, self._takes_site, tensors[0].device.type)
+        arguments = UserCall(op, self._fn, bound, self._takes_site, tensors[0].device.type)
         if not sharded:
-            return arguments.call(Where(sizes_of(op.rule, tensors), {}), tensors)
+            with on_one_device():
+                return arguments.call(Where(sizes_of(op.rule, tensors), {}), tensors)
         results = op.call(arguments, tensors, self._mutates, differentiate)
         return results[0] if len(self.rule.signature.outputs) == 1 else tuple(results)
 

@@ -18,6 +18,7 @@ from shardlang import _torch
 from shardlang.rules.binding import Binding
 from shardlang.rules.schemas import written_leaves, written_names
 from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.wrappers import innermost
 
 
 class Write(NamedTuple):
@@ -41,30 +42,29 @@ def merged(seen: Iterable[Sequence[Any]]) -> list[Write]:
     return [found[operand] for operand in sorted(found)]
 
 
-class BeforeWrites(_torch.TorchDispatchMode):
+class BeforeWrites(_torch.QuietMode):
     """Calls `notify` with the place of one of `tensors`, before an op writes to it or to a view of it."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, tensors: Sequence[torch.Tensor], notify: Callable[[int], None]) -> None:
         super().__init__()
-        self.places, self.notify = {_torch.storage_id(tensor): i for i, tensor in enumerate(tensors)}, notify
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would give up on a compiled function that runs under this mode."""
-        return True
+        self.storages, self.notify = list(map(_torch.storage_id, tensors)), notify
+        self.saw_random_op = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        writes, is_seeded = _effects(op)
+        self.saw_random_op |= is_seeded
         # A batch norm writes its statistics only in training.
-        if _writes(op) and not (_torch.undeclared_writes(op) and args[5:6] == (False,)):
+        if writes and not (_torch.undeclared_writes(op) and args[5:6] == (False,)):
             for target in written_leaves(op, args, kwargs or {}):
-                if target is not None and target.layout == torch.strided and _torch.storage_id(target) in self.places:
-                    self.notify(self.places[_torch.storage_id(target)])
+                storage = _torch.storage_id(target) if target is not None and target.layout == torch.strided else None
+                for place in (place for place, own in enumerate(self.storages) if own == storage):
+                    self.notify(place)
         return op(*args, **kwargs or {})
 
 
-_writes = functools.cache(written_names)
+@functools.cache
+def _effects(op: Any) -> tuple[bool, bool]:
+    return bool(written_names(op)), torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def splittable(binding: Binding, written: Iterable[int]) -> set[str]:
@@ -86,6 +86,7 @@ def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
+    tensor = innermost(tensor)
     if isinstance(tensor, ShardedTensor):
         local = tensor._local
         while local.write_through is not None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import cProfile
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
 
 from shardlang import _torch
-from shardlang.core.errors import ShardingError, user_line
+from shardlang.core.errors import EscapedError, user_line
 from shardlang.rules.call import Result, leaves
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
@@ -65,6 +67,20 @@ def spare_generators(values: Any, stack: contextlib.ExitStack) -> None:
             stack.callback(value.set_state, value.get_state())
 
 
+@contextlib.contextmanager
+def profiled(callback: Callable[..., None] | None) -> Iterator[None]:
+    """Make `callback` this thread's profiler for the block."""
+    before = sys.getprofile()
+    sys.setprofile(callback)
+    try:
+        yield
+    finally:
+        if isinstance(before, cProfile.Profile):
+            before.enable()
+        else:
+            sys.setprofile(before)
+
+
 class EscapedTensor(torch.Tensor):
     """What a traced tensor becomes once its trace is over, so that a copy that someone kept is never taken for data."""
 
@@ -89,8 +105,8 @@ def mark_escaped(tensor: torch.Tensor) -> None:
         tensor.__class__ = EscapedTensor  # type: ignore[assignment]
 
 
-def escaped_error() -> ShardingError:
-    return ShardingError(
+def escaped_error() -> EscapedError:
+    return EscapedError(
         f"a tensor that jit traced is used at {user_line()}, after its trace. It has no data.\n"
         "  The function kept it somewhere, such as in a cache or a list: return it instead, or make it outside."
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import torch
@@ -74,6 +74,28 @@ class LocalCall(NamedTuple):
         return f"{write(self.fn)}({', '.join([*map(write, self.args), *named])})"
 
 
+class JointCall(Protocol):
+    """A task that the ranks run together, because it may communicate. It maps lists of shards to lists of shards."""
+
+    @property
+    def plans(self) -> Sequence[Plan]:
+        """Its collectives, as far as they are known without data."""
+
+    @property
+    def may_give_up(self) -> bool:
+        """Whether it may find, with data, that the program does not fit, and raise `EagerOnlyError`."""
+
+    def work(self) -> Work: ...
+
+    def peak_bytes(self) -> int:
+        """The most memory that it takes besides its operands, on the fullest rank."""
+
+    def kept_bytes(self) -> int:
+        """The memory that its last result keeps alive for backward."""
+
+    def __call__(self, operands: list[Shards], key: int | None = None) -> list[Shards]: ...
+
+
 @attrs.define(eq=False)
 class Task:
     name: str
@@ -93,10 +115,14 @@ class Task:
     """The op that it runs, whose entry in the table gives its cost."""
     seed: int = attrs.field(default=attrs.Factory(lambda task: history.seed_of(task.name), True), kw_only=True)
     """What it adds to the history of its results."""
+    joint: JointCall | None = attrs.field(default=None, kw_only=True)
+    """If given, a program runs this in the place of `call_at`."""
     functions: list[Callable[..., Any]] | None = attrs.field(default=None, init=False)
 
     def work(self, layouts: Sequence[Layout]) -> Work:
         """`layouts` are those of its operands, and then of its results."""
+        if self.joint is not None:
+            return self.joint.work()
         if self.offsets is not None:
             return Work()
         return Work(0, all_bytes(layouts)) if self.op is None else TABLE.lookup(self.op).work(layouts)

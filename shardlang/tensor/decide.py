@@ -1,6 +1,6 @@
 """How to run a call. It is decided once for each op, operands' metas and other arguments, in this order:
 
-1. by the op's own `strategy`, if it has one;
+1. by the op's own `decision` or `strategy`, if it has one;
 2. by its rule: `rules.choice` picks a strategy, and the op, its kernel or its decomposition runs under that;
 3. if it writes to an operand, by its functional twin and a copy;
 4. by PyTorch's decomposition, if all of its parts have rules;
@@ -63,6 +63,8 @@ def _depends_on_phase(call: Call) -> bool:
 
 def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decision:
     op, definition, twin = call.op, TABLE.lookup(call.op), functional_twin(call.op)
+    if definition.decision is not None:
+        return definition.decision(call, plain, wants)
     if definition.strategy is not None:
         return _counting_writes(op, LocalRun(call, definition.strategy(call), plain))
     if definition.rule is None and _torch.is_composite(op):

@@ -35,11 +35,14 @@ _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 Decision: TypeAlias = Callable[[tuple, dict, list[Any], list[Any]], Any]
 
 
-class _PlacedOperands:
-    """The part of a decision that brings its operands into the strategy's layouts."""
+class PlacedOperands:
+    """The part of a decision that brings its operands into the strategy's layouts.
 
-    def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...]) -> None:
-        self.call, self.strategy = call, strategy
+    An op `borrows` them if it takes shards with any strides, as one with a rule does.
+    """
+
+    def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...], borrows: bool = False) -> None:
+        self.call, self.strategy, self.borrows = call, strategy, borrows or strategy.placement is not None
         self.metas: tuple[TensorMeta, ...] = call.operands  # type: ignore[assignment]
         self.written, self.seed = _written(call), _seed(call)
         self.plain = {i: self._plain_operand(i) for i in plain}
@@ -68,7 +71,7 @@ class _PlacedOperands:
             if readers and set(plan.dst.split_axes) < set(plan.src.split_axes):
                 return lambda operands: gather_activation(operands[i], plan.dst, operands[readers[-1]])
         target = meta.with_layout(plan.dst)
-        if self.strategy.placement is None and 0 not in meta.stride:  # an unknown kernel may need one device's strides
+        if not self.borrows and 0 not in meta.stride:  # an unknown kernel may need one device's strides
             return lambda operands: move(operands[i], plan, target)
         return lambda operands: borrow(operands[i], plan, target)
 
@@ -90,7 +93,7 @@ class _PlacedOperands:
         return operands
 
 
-class LocalRun(_PlacedOperands):
+class LocalRun(PlacedOperands):
     """Each rank runs the op, or its kernel, on its shards.
 
     With `learn`, the results' dtypes and whole dimensions are read off the shards that come back.
@@ -203,7 +206,7 @@ class LocalRun(_PlacedOperands):
         return substitute(returned[0], torch.Tensor, result)
 
 
-class ExpandedRun(_PlacedOperands):
+class ExpandedRun(PlacedOperands):
     """A function of simpler sharded ops computes the op, from operands in the strategy's layouts."""
 
     def __init__(self, call: Call, strategy: Strategy, plain: tuple[int, ...], fn: Callable[..., Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,11 +40,20 @@ def is_random(call: Call) -> bool:
     return tagged and call.get("dropout_p") != 0
 
 
+def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """The same, of a call on plain tensors."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and is_random(Call(op, tuple(args), kwargs))
+
+
+def shard_seed(key: int, shard: int) -> int:
+    return (key + shard * 0x9E3779B97F4A7C15) % (1 << 63)
+
+
 def seeded(key: int, shard: int, device: torch.device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a kernel that draws for itself: alike on replicas, and independently on other shards."""
     states = [(generator, generator.get_state()) for generator in generators(device)]
     for generator, _ in states:
-        generator.manual_seed((key + shard * 0x9E3779B97F4A7C15) % (1 << 63))
+        generator.manual_seed(shard_seed(key, shard))
     try:
         return fn(*args, **kwargs)
     finally:
