@@ -8,6 +8,7 @@ another result is taken from that one. An input whose write autograd must know o
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import attrs
@@ -29,14 +30,25 @@ class View:
     source: int
     steps: tuple[tuple[Apply, int], ...]  # each op, and which of its results is taken
     detached: bool
-    before_write: bool  # whether the function wrote to its memory after taking it
+    before_write: int  # how many of the steps came before the function's last write to its memory
 
-    def taken(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        tensor = tensors[self.source].detach() if self.detached else tensors[self.source]
-        for step, number in self.steps:
-            args, kwargs = step.arguments([tensor])
-            tensor = step.picked(step.op(*args, **kwargs))[number]
-        return tensor
+    def taken(self, tensors: Sequence[torch.Tensor], count: int | None = None) -> torch.Tensor:
+        """The view; or with `count`, what only its first steps give."""
+        return _through(self.steps[:count], tensors[self.source].detach() if self.detached else tensors[self.source])
+
+    def completed(self, early: torch.Tensor) -> torch.Tensor:
+        """The view, from what the steps before the write gave."""
+        # A view whose base has just come to need a gradient passes for a leaf until its node is asked for.
+        with contextlib.suppress(RuntimeError):
+            early.grad_fn  # noqa: B018
+        return _through(self.steps[self.before_write :], early)
+
+
+def _through(steps: Sequence[tuple[Apply, int]], tensor: torch.Tensor) -> torch.Tensor:
+    for step, number in steps:
+        args, kwargs = step.arguments([tensor])
+        tensor = step.picked(step.op(*args, **kwargs))[number]
+    return tensor
 
 
 class Aliases:
@@ -83,7 +95,7 @@ class Aliases:
             value = value.base
         if tensor.requires_grad and not _is_plain_view(between, self._tensors[owner]):
             raise EagerOnlyError("it returns a view whose gradient does not simply go to its base")
-        before_write = bool(steps) and self._order[steps[-1][0]] < self._last_write.get(owner.memory, -1)
+        before_write = sum(self._order[step] < self._last_write.get(owner.memory, -1) for step, _ in steps)
         return View(places[id(self._tensors[value])], tuple(reversed(steps)), not tensor.requires_grad, before_write)
 
 

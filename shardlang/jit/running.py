@@ -81,7 +81,8 @@ class Compiled:
         """The call's tensors, as `Trace` numbers them."""
         trace = self.trace
         # After a write, autograd sends an older view's gradient straight to the base, past an input that is a view.
-        early = {view: view.taken(inputs) for view in trace.views if view.before_write and view.source < len(inputs)}
+        older = [view for view in trace.views if view.before_write and view.source < len(inputs)]
+        early = {view: view.taken(inputs, view.before_write) for view in older}
         if _torch.in_transform():
             node: Any = types.SimpleNamespace()
             outputs = _CallInGrad.apply(node, self, inputs, *[inputs[i] for i in trace.trained])
@@ -95,7 +96,7 @@ class Compiled:
         for i, output in trace.rewritten.items():
             inputs[i].copy_(outputs[output])
         for view in trace.views:
-            tensors.append(early[view] if view in early else view.taken(tensors))
+            tensors.append(view.completed(early[view]) if view in early else view.taken(tensors))
         if trace.differentiable:
             node.read_inside = [(i, weakref.ref(tensors[i]), _torch.version(tensors[i])) for i in trace.read_inside]
         return tensors
