@@ -339,7 +339,7 @@ class _RankThread:
         self._await_arrival()
 
     def stop(self) -> None:
-        """After a failure. If the caller was interrupted, the thread may still be running: it ends when it next meets."""
+        """After a failure. If the caller was interrupted, the thread may still be running, until it next meets."""
         while self._is_waiting:
             self.resume(None)
         self._outcomes.put(None)

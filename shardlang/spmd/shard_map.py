@@ -65,6 +65,7 @@ class ShardMap:
     """Made by `shard_map`. Keyword arguments, and leaves that are not tensors, reach the function as they are."""
 
     __name__: str
+    __wrapped__: Callable[..., Any]
 
     def __init__(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, mesh: Mesh | None) -> None:
         self.__name__ = type(fn).__name__

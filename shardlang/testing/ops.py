@@ -20,10 +20,14 @@ from shardlang.core.errors import FallbackWarning
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.notation import REDUCTIONS
+from shardlang.core.spec import Spec
 from shardlang.graph.queries import strategies
 from shardlang.rules.call import leaves_of, substitute
+from shardlang.spmd.shard_map import ShardMap
 from shardlang.spmd.sharded_op import ShardedOp
 from shardlang.tensor.placing import shard
+from shardlang.tensor.resharding import unshard
+from shardlang.tensor.sharded import ShardedTensor
 from shardlang.testing.closeness import Reference, weights_for, whole
 
 MAX_RANKS = 32
@@ -39,12 +43,21 @@ def check_op(op: Callable[..., Any], *args: Any, meshes: Sequence[Mesh] | None =
     `args` and `kwargs` are an example call. It runs under every strategy, and from layouts that need moving,
     on simulated meshes that leave its shards uneven or empty. So does a copy in which small dimensions have grown.
     A failing case is shrunk before it is reported, with a change to the `sharded_op` that passes, if one is found.
+
+    `reference=fn` gives the plain answer in the place of `op`. A `shard_map` needs one, unless it is only to be
+    compared with itself on one rank. It runs on its own mesh, or on meshes with the axes that its specs name.
     """
+    reference = kwargs.pop("reference") if callable(kwargs.get("reference")) else None
+    sharded = leaves_of((args, kwargs), ShardedTensor)
+    if isinstance(op, ShardMap):
+        mesh = op.mesh or (sharded[0].mesh if sharded else None)
+        meshes = meshes or ([op.mesh] if op.mesh else _meshes_for(op, mesh))
+        reference = reference or _on_one_rank(op, meshes[0])
     tensors = [whole(leaf).detach() for leaf in leaves_of((args, kwargs), torch.Tensor)]
     if not callable(op) or not tensors:
         raise TypeError("check_op takes an op and example tensors: check_op(op, torch.randn(5, 7))")
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        case = _with_gradients(_Case(op, args, kwargs, tensors))
+        case = _with_gradients(_Case(op, args, kwargs, tensors, reference))
         checks = [(case, mesh) for mesh in meshes or _meshes(tensors)]
         if (grown := _grown(case, checks[0][1])) is not case:
             checks += [(grown, mesh) for mesh in meshes or (Mesh(2, simulate=True), Mesh(3, simulate=True))]
@@ -58,6 +71,7 @@ class _Case:
     args: tuple
     kwargs: dict[str, Any]
     tensors: list[torch.Tensor]
+    plain: Callable[..., Any] | None = None  # what one device runs, if not `op`
     trained: Sequence[int] = ()  # the operands whose gradients are compared
     swaps: dict[ShardedOp, ShardedOp] = attrs.Factory(dict)
 
@@ -75,7 +89,7 @@ class _Case:
         placed = [t.clone() for t in inputs]
         if layouts is not None:
             placed = [shard(t, layout.spec, layout.mesh) for t, layout in zip(inputs, layouts, strict=True)]
-        outputs = _torch.tree_leaves(self.call(self.apply, placed))
+        outputs = _torch.tree_leaves(self.call(self.plain if layouts is None and self.plain else self.apply, placed))
         found = {f"result {i}": whole(output) for i, output in enumerate(outputs)}
         found |= {f"operand {i} afterwards": whole(tensor) for i, tensor in enumerate(placed)}
         if live := {i: output for i, output in enumerate(outputs) if getattr(output, "requires_grad", False)}:
@@ -220,6 +234,24 @@ def _meshes(tensors: Sequence[torch.Tensor]) -> list[Mesh]:
     sizes = {size for tensor in tensors for size in tensor.shape}
     empty = {next((k for k in range(2, MAX_RANKS) if -(-n // k) * (k - 1) >= n), 2) for n in sizes}
     return [Mesh(size, simulate=True) for size in sorted({2, 3} | empty)] + [Mesh((2, 3), simulate=True)]
+
+
+def _meshes_for(op: ShardMap, like: Mesh | None) -> list[Mesh]:
+    """Meshes of a few sizes, with the axes of `like`, or else those that the specs name."""
+    specs = [Spec.parse(spec) for spec in _torch.tree_leaves((op.in_specs, op.out_specs)) if spec is not None]
+    axes = list(dict.fromkeys(axis for spec in specs for axis in spec.axes))
+    names = like.names if like else [axis for axis in axes if isinstance(axis, str)]
+    ndim = like.ndim if like else max([1, len(names or ()), *(axis + 1 for axis in axes if isinstance(axis, int))])
+    names = [*names, *(f"axis{i}" for i in range(len(names), ndim))] if names else None
+    shapes = (
+        [(size, *[2] * (ndim - 1)) for size in (2, 3, 5)] + [(*[2] * (ndim - 1), 3)] + ([like.shape] if like else [])
+    )
+    return [Mesh(shape, names, simulate=True) for shape in dict.fromkeys(shapes)]
+
+
+def _on_one_rank(op: ShardMap, like: Mesh) -> Callable[..., Any]:
+    alone = ShardMap(op.__wrapped__, op.in_specs, op.out_specs, Mesh([1] * like.ndim, like.names, simulate=True))
+    return lambda *args, **kwargs: unshard([alone(*args, **kwargs)])
 
 
 def _shrunk(case: _Case, layouts: list[Layout]) -> tuple[_Case, list[Layout], str]:

@@ -43,6 +43,8 @@ def test_a_random_program_of_views_and_writes(program):
     [
         pytest.param(5620, id="a view taken before a write to an input that is a view"),
         pytest.param(6350, id="the caller writes to a hooked view"),
+        pytest.param(730, id="a chunk, taken after a write, of a view that is older"),
+        pytest.param(6030, id="a write gives an older view its first gradient"),
     ],
 )
 def test_a_rare_random_program(seed):
