@@ -75,14 +75,14 @@ class Jitted:
             return self._eagerly(reason, args, kwargs)
         if _torch.in_forward_mode():
             return self._eagerly("forward-mode differentiation is on", args, kwargs)
-        key = (skeleton, _modes())
+        key = (skeleton, _modes(), transformed)
         found = self._find(given, key)
         if found and found[0] and check_everything():
             self._check_against_a_new_trace(found[0].trace, args, kwargs)
         compiled, inputs = found or self._compile(given, key, args, kwargs)
         if compiled is None:
             return self._fn(*args, **kwargs)
-        if transformed and (reason := _obstacle_in_transform(inputs, bool(compiled.written))):
+        if transformed and (reason := _obstacle_in_transform([inputs[i] for i in compiled.trace.trained], compiled)):
             return self._eagerly(reason, args, kwargs)
         if compiled.written and share_memory(inputs, compiled.written):
             return self._eagerly("it writes to an input that shares memory with another", args, kwargs)
@@ -113,7 +113,7 @@ class Jitted:
         except TypeError as error:
             raise ShardingError(f"jit takes tensors and constants, and got an {error}: make it a tensor") from None
         try:
-            traced, reusable = self._trace_or_give_up(args, kwargs)
+            traced, reusable = self._trace(args, kwargs)
         except EagerOnlyError as error:
             _warn_of_eager(error.args[0])
             self._remember(_Entry(key, _inputs(given, ())[1], None, None))
@@ -129,15 +129,6 @@ class Jitted:
             advice = "Pad inputs to a few shapes, and pass numbers that change as tensors."
             warnings.warn(f"jit has traced this function {MAX_CACHED} times. {advice}", stacklevel=4)
         return compiled, inputs
-
-    def _trace_or_give_up(self, args: tuple, kwargs: dict) -> tuple[Trace, bool]:
-        """A wrapper of `torch.func` that the trace has no stand-in for, as in a captured tuple, fails in any op."""
-        try:
-            return self._trace(args, kwargs)
-        except RuntimeError as error:
-            if not _torch.in_transform():
-                raise
-            raise EagerOnlyError("it cannot be traced inside torch.func.grad: jit the grad instead") from error
 
     def _trace(self, args: tuple, kwargs: dict) -> tuple[Trace, bool]:
         """The trace, and whether it will do for later calls.
@@ -157,7 +148,7 @@ class Jitted:
         for place in second.captures.changed:
             if isinstance(place.before, int | float) and isinstance(place.home, dict) and "training" in place.home:
                 text = f"under jit, a module's forward changes {place.key} only while it is traced: make it a buffer"
-                warnings.warn(text, stacklevel=6)
+                warnings.warn(text, stacklevel=5)
         return second, True
 
     def _check_against_a_new_trace(self, in_use: Trace, args: tuple, kwargs: dict) -> None:
@@ -187,14 +178,14 @@ class Jitted:
         return "\n".join([title, *(f"{name}:\n{stage.program}".replace("\n", "\n  ") for name, stage in stages)])
 
 
-def _obstacle_in_transform(inputs: list[torch.Tensor], writes: bool = False) -> str | None:
+def _obstacle_in_transform(inputs: list[torch.Tensor], compiled: Compiled | None = None) -> str | None:
     """A program has one backward pass, and no rule for batches or tangents. That is all that a lone `grad` needs."""
     calls = observers.differentiations()
     if _torch.transforms() != ["grad"] or not calls or not calls[-1].once:
         return "it is inside a transform other than one torch.func.grad: jit the transformed function instead"
     if calls[-1].outer_grad and any(innermost(tensor).requires_grad for tensor in inputs):
         return "autograd may differentiate the result of torch.func.grad: detach the inputs, or use torch.no_grad()"
-    return "it writes to an input inside torch.func.grad" if writes else None
+    return "it writes to an input inside torch.func.grad" if compiled and compiled.written else None
 
 
 def _warn_of_eager(reason: str) -> None:

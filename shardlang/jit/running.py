@@ -147,6 +147,8 @@ class _JittedCall(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Any) -> Any:
         if torch.is_grad_enabled():
             raise _no_second_derivative()
+        if _torch.in_transform() or any(_torch.unsupported_transform(t) for t in tangents if t is not None):
+            raise _no_transformed_backward()
         return None, None, *_backward(ctx, tangents)
 
 
@@ -165,7 +167,7 @@ class _CallInGrad(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         if _torch.transforms() != ["grad"]:
-            raise ShardingError("a jitted function's backward pass cannot be transformed: call it without jit")
+            raise _no_transformed_backward()
         with _torch.outside_transforms(), torch.no_grad():
             grads = _backward(ctx.state, [None if tangent is None else innermost(tangent) for tangent in tangents])
         # `grad` always asks for a graph of the gradients, and seldom uses it. So only its use is refused.
@@ -190,6 +192,13 @@ class _LastDerivative(torch.autograd.Function):
 
 def _no_second_derivative() -> ShardingError:
     return ShardingError("a jitted function has no second derivative: for create_graph=True, call it without jit")
+
+
+def _no_transformed_backward() -> ShardingError:
+    return ShardingError(
+        "a jitted function's backward pass cannot take a batch of gradients, or run under another transform.\n"
+        "  Apply torch.func.jacrev or torch.func.vjp to the function instead."
+    )
 
 
 def _forward(ctx: Any, compiled: Compiled, inputs: list[torch.Tensor], trained: tuple) -> tuple[torch.Tensor, ...]:

@@ -196,6 +196,10 @@ class _Attributes(TorchFunctionMode):
             raise needs_data("setting .data", ": in a traced function, use copy_")
         if fn in _HOOKING and any(args[0] is row.stand_in for row in self.tracer.inputs.values()):
             raise EagerOnlyError(f"it sets a hook on an input, at {user_line()}")
+        if self.tracer.in_transform and not self.tracer.busy:
+            for tensor in leaves_of((args, kwargs), torch.Tensor):
+                if _torch.is_wrapper(tensor) and not self.tracer.is_traced(innermost(tensor)):  # it would be a constant
+                    raise EagerOnlyError(f"it reads a tensor of torch.func that it was not given, at {user_line()}")
         return fn(*args, **kwargs or {})
 
 
@@ -234,7 +238,7 @@ class _Tracer(observers.Observer):
         self.captures = Captures(self.stand_in)
         self.masks = DropMasks(self.body, self.values if drop_masks else {})
         self.busy = self.in_backward = False
-        self.outer_node = _torch.backward_node()
+        self.outer_node, self.in_transform = _torch.backward_node(), _torch.in_transform()
         self.keys: list[int] = []
         self.plain_keys: set[int] = set()
 

@@ -1,10 +1,12 @@
 """Between a sharded tensor and plain pieces of it: `from_local`, `.shards` and `from_shards`.
 
 `from_local` and `.shards` are each other's gradient. `from_shards` takes boxes of any size, held by any rank.
+All are linear, so a tangent takes the way of its value, and under `vmap` the batch is one more whole dimension.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from types import EllipsisType
@@ -15,7 +17,7 @@ import numpy as np
 import torch
 
 from shardlang import _torch
-from shardlang.core.cuts import axes_of, spread
+from shardlang.core.cuts import Cut, axes_of, spread, whole
 from shardlang.core.errors import ShardingError, needs_data
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
@@ -31,7 +33,8 @@ from shardlang.tensor.actions import allocate, start
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
 from shardlang.tensor.placing import redistribute
-from shardlang.tensor.sharded import ShardedTensor, is_differentiated, require_shards, wrap
+from shardlang.tensor.sharded import ShardedTensor, require_shards, wrap
+from shardlang.tensor.wrappers import innermost, is_transformed, require_movable, visible_meta
 from shardlang.tensor.write_through import refreshed
 
 MAX_BOXES = 1 << 14
@@ -45,13 +48,16 @@ def from_local(
 ) -> ShardedTensor:
     """The tensor of which `local` is this rank's shard; on a simulated mesh, a list of all shards.
 
-    Without `shape`, the ranks tell each other their shards' shapes. Contiguous shards are not copied.
+    Contiguous shards of the standard cut are not copied. Those of other sizes are joined in rank order, and cut anew.
+
+    Without `shape`, the ranks tell each other their shards' sizes. With it, they stop doing so once the shards have
+    been of the standard cut, so leave it out where the sizes change from call to call.
     """
     transport = checks.transport(mesh)
     if observers.tracing():
         raise needs_data("from_local", ": call it outside the traced function, or use sharded_op")
     shards: list[Any] = list(local) if isinstance(local, list | tuple) else [local]
-    if not all(isinstance(s, torch.Tensor) and not isinstance(s, ShardedTensor) for s in shards):
+    if not all(isinstance(s, torch.Tensor) and not isinstance(innermost(s), ShardedTensor) for s in shards):
         raise TypeError("from_local takes a plain tensor, or a list of them on a simulated mesh")
     positions = transport.positions(mesh)
     if len(shards) != len(positions) or not shards:
@@ -59,26 +65,54 @@ def from_local(
             f"from_local got {len(shards)} shards, but this process holds {len(positions)} of {mesh}'s.\n"
             "  A real rank passes its own shard. A simulated mesh takes a list of all, in order of rank."
         )
-    layout = _layout(shards, resolve(spec, mesh), mesh, None if shape is None else as_sizes(shape, "shape"), transport)
-    return _Assemble.apply(dense_meta(layout, shards[0].device, transport), *shards)
+    require_movable(shards[0])
+    joined = _layout(shards, resolve(spec, mesh), mesh, None if shape is None else as_sizes(shape, "shape"), transport)
+    return _Assemble.apply(dense_meta(joined.layout, shards[0].device, transport), joined.boxes, *shards)
 
 
 def to_shards(tensor: ShardedTensor) -> list[torch.Tensor]:
     if tensor._local.meta.transport is NO_DATA:
         require_shards(tensor._local.meta, ".shards")
-    if is_differentiated(tensor):
-        return list(_TakeApart.apply(tensor))
+    if is_transformed(tensor):
+        return list(_TakeApart.apply(tensor, None))
     return _shards(tensor)
+
+
+@attrs.frozen
+class _Box:
+    """A block of the whole tensor, and the rank that has it. `from_shards` also needs to know what kind of tensor."""
+
+    rank: int
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    dtype: str = ""
+    requires_grad: bool = False
+    device: str = ""
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}'s box {_span(self.offsets, np.add(self.offsets, self.sizes))}"
+
+
+class _Joined(NamedTuple):
+    """What the ranks' shards make together."""
+
+    layout: Layout
+    boxes: list[_Box] | None  # where the shards lie, by mesh position. None if they are the layout's own.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
 
 
 def _layout(
     shards: list[torch.Tensor], spec: Spec, mesh: Mesh, shape: tuple[int, ...] | None, transport: Transport
-) -> Layout:
+) -> _Joined:
     own: list[Any] = [[list(s.shape), str(s.dtype)] for s in shards]
     what = f'from_local as "{spec}" of shape {shape} on {mesh!r}'
     shape, shared = checks.compare_shards(shards[0], spec, _unsized(spec), mesh, shape, transport, what)
     places = [mesh.positions[rank] for rank in sorted(mesh.ranks)] if shared else transport.positions(mesh)
     known = {position: (tuple(sizes), dtype) for position, (sizes, dtype) in zip(places, shared or own, strict=True)}
+    sizes = {position: row[0] for position, row in known.items()}
 
     def refusal(problem: str, advice: str) -> ShardingError:
         transport.forget(mesh, what)
@@ -87,19 +121,53 @@ def _layout(
 
     if len({(len(sizes), dtype) for sizes, dtype in known.values()}) > 1:
         raise refusal("that differ in dtype or in their number of dimensions", "Give every rank the same.")
-    if shape is None:
-        cuts = Layout((0,) * shards[0].ndim, _unsized(spec), mesh).cuts
-        along = [[mesh.position(coords) for coords in spread(axes_of(cut), mesh.shape)] for cut in cuts]
-        shape = tuple(sum(known[p][0][dim] for p in positions) for dim, positions in enumerate(along))
-    layout = Layout(shape, spec, mesh, shards[0].dtype)
-    for position, (sizes, _) in known.items():
-        if sizes != layout.local_shape(position):
-            need = f"Rank {mesh.ranks[position]} must hold {layout.local_shape(position)}, as torch.chunk cuts."
-            raise refusal(
-                f'that are not those of shape {shape} under "{spec}"',
-                f"{need} For other cuts, use from_shards.",
-            )
-    return layout
+    boxes = joined = None
+    if len(sizes) == mesh.size:
+        joined, boxes = _in_rank_order(sizes, Layout((0,) * shards[0].ndim, _unsized(spec), mesh))
+    layout = Layout(joined if shape is None else shape, spec, mesh, shards[0].dtype)  # type: ignore[arg-type]
+    if all(sizes[position] == layout.local_shape(position) for position in sizes):
+        return _Joined(layout, None)
+    problem = f'that are not those of shape {layout.shape} under "{spec}"'
+    if boxes is None or joined != layout.shape or any(map(_is_strided, layout.cuts)):
+        odd = next(position for position in sizes if sizes[position] != layout.local_shape(position))
+        advice = f"Rank {mesh.ranks[odd]} must hold {layout.local_shape(odd)}, as torch.chunk cuts. "
+        if boxes is None:
+            advice += "The ranks compare sizes only until they fit once: leave out `shape` for sizes that change."
+        elif joined != layout.shape:
+            advice += f"Joined in rank order they make {joined}."
+        else:
+            advice += "Strided shards have no order to be joined in: use from_shards."
+        raise refusal(problem, advice)
+    for position, box in enumerate(boxes):
+        if box.sizes != sizes[position]:
+            advice = f"Rank {box.rank} must hold {box.sizes}, to line up with the others."
+            raise refusal(problem, f"{advice} For boxes that form no grid, use from_shards.")
+    transport.forget(mesh, what)  # the next call's sizes may differ
+    return _Joined(layout, boxes)
+
+
+def _in_rank_order(sizes: dict[int, tuple[int, ...]], unsized: Layout) -> tuple[tuple[int, ...], list[_Box]]:
+    """The whole shape, and each position's box. Along a dimension, the line of ranks through position 0 decides."""
+    mesh, shape = unsized.mesh, []
+    spans: list[dict[tuple[int, ...], tuple[int, int]]] = []  # by a rank's coordinates on the dimension's axes
+    for dim, axes in enumerate(map(axes_of, unsized.cuts)):
+        line = {tuple(coords[axis] for axis in axes): mesh.position(coords) for coords in spread(axes, mesh.shape)}
+        lengths = [sizes[line[key]][dim] for key in sorted(line)]
+        starts = itertools.accumulate(lengths, initial=0)
+        spans.append(dict(zip(sorted(line), zip(starts, lengths, strict=False), strict=True)))
+        shape.append(sum(lengths))
+    boxes = []
+    for position, rank in enumerate(mesh.ranks):
+        coords = mesh.coords(position)
+        own = [
+            span[tuple(coords[axis] for axis in axes_of(cut))] for span, cut in zip(spans, unsized.cuts, strict=True)
+        ]
+        boxes.append(_Box(rank, tuple(start for start, _ in own), tuple(length for _, length in own)))
+    return tuple(shape), boxes
+
+
+def _is_strided(cut: Cut) -> bool:
+    return bool(axes_of(cut[1:]))
 
 
 def _unsized(spec: Spec) -> Spec:
@@ -126,27 +194,116 @@ def _shards(tensor: ShardedTensor) -> list[torch.Tensor]:
     return [shard.detach() for shard in refreshed(tensor._local).exposed()]
 
 
+def _copies(meta: TensorMeta) -> dict[tuple[int, ...], TensorMeta]:
+    """The groups of positions that hold the whole tensor once, or one term of it, each as a mesh of its own.
+
+    Only those in which this process has a rank.
+    """
+    layout, mesh, found = meta.layout, meta.layout.mesh, {}
+    shape = [size if axis in layout.split_axes else 1 for axis, size in enumerate(mesh.shape)]
+    for group in dict.fromkeys(tuple(sorted(mesh.group(position, layout.split_axes))) for position in meta.positions):
+        ranks = [mesh.ranks[position] for position in group]
+        part = Mesh(shape, mesh.names, ranks=ranks, device=mesh.device, simulate=mesh.simulate, links=mesh.links)
+        found[group] = dense_meta(Layout.of(layout.cuts, part, layout.dtype), meta.device, meta.transport)
+    return found
+
+
+def _rebalanced(shards: Sequence[torch.Tensor], boxes: list[_Box], meta: TensorMeta) -> list[torch.Tensor]:
+    """The shards of `meta`, from those that lie in `boxes`. Each copy of the tensor sends only within itself."""
+    held = {
+        p: s.detach().resolve_conj().resolve_neg().to(meta.device) for p, s in zip(meta.positions, shards, strict=True)
+    }
+    for group, part in _copies(meta).items():
+        own = [position for position in group if position in held]
+        tiled = _from_shards([boxes[position] for position in group], part, *(held[position] for position in own))
+        held.update(zip(own, tiled._local.shards, strict=True))
+    return list(held.values())
+
+
+def _unbalanced(shards: Sequence[torch.Tensor], boxes: list[_Box], meta: TensorMeta) -> list[torch.Tensor]:
+    """The inverse of `_rebalanced`."""
+    held = dict(zip(meta.positions, shards, strict=True))
+    for group, part in _copies(meta).items():
+        own = [position for position in group if position in held]
+        tensor = wrap(LocalShards(part, [held[position].contiguous() for position in own]))
+        held.update(zip(own, _to_boxes(tensor, [boxes[position] for position in group]), strict=True))
+    return list(held.values())
+
+
+def _batch_first(info: Any, in_dims: Sequence[int | None], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For a rule of `vmap`: each tensor with the batch as its first dimension. One that is given twice stays one."""
+    moved = {}
+    for tensor, dim in zip(tensors, in_dims, strict=True):
+        moved[id(tensor)] = tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+    return [moved[id(tensor)] for tensor in tensors]
+
+
+def _batched_meta(size: int, meta: TensorMeta) -> TensorMeta:
+    return dense_meta(meta.layout.with_cuts((whole(size), *meta.layout.cuts)), meta.device, meta.transport)
+
+
+def _batched_boxes(size: int, boxes: list[_Box] | None) -> list[_Box] | None:
+    return boxes and [attrs.evolve(box, offsets=(0, *box.offsets), sizes=(size, *box.sizes)) for box in boxes]
+
+
+def _with_whole_batch(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """For a rule of `vmap`: a sharded tensor with the batch as its first dimension, and not split."""
+    tensor = tensor.movedim(dim, 0)
+    meta = _meta_of(tensor)
+    axes = axes_of(meta.layout.cuts[0])
+    return redistribute(tensor, meta.with_layout(meta.layout.without(axes))) if axes else tensor
+
+
+def _meta_of(tensor: torch.Tensor) -> TensorMeta:
+    visible = visible_meta(tensor)
+    assert visible is not None
+    return visible.meta
+
+
 class _Assemble(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, meta: TensorMeta, *shards: torch.Tensor) -> ShardedTensor:
-        result = _from_local(shards, meta)
+    def forward(meta: TensorMeta, boxes: list[_Box] | None, *shards: torch.Tensor) -> ShardedTensor:
+        return _from_local(shards if boxes is None else _rebalanced(shards, boxes, meta), meta)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        meta, ctx.boxes, *shards = inputs
         # One tensor that stands for several replicas gets its gradient once.
         mesh, replicas = meta.layout.mesh, meta.layout.replica_axes
         keys = [(id(shard), mesh.group(p, replicas)) for shard, p in zip(shards, meta.positions, strict=True)]
         ctx.meta, ctx.counts = meta, [keys.index(key) == i for i, key in enumerate(keys)]
         if meta.layout.reduction != "sum":
             ctx.save_for_backward(*shards)
-        return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        meta = ctx.meta
-        reduced = meta.with_layout(meta.layout.reduced())
+        meta, boxes = ctx.meta, ctx.boxes
         if meta.layout.reduction == "sum":
-            shares = _TakeApart.apply(redistribute(grad, reduced))
+            shares = _TakeApart.apply(redistribute(grad, meta.with_layout(meta.layout.reduced())), boxes)
+        elif _torch.in_transform() or _torch.is_wrapper(ctx.saved_tensors[0]):
+            raise _not_linear(meta)
         else:
-            shares = _extreme_shares(_from_local(ctx.saved_tensors, meta), grad)
-        return None, *(share if counts else None for share, counts in zip(shares, ctx.counts, strict=True))
+            shares = _extreme_shares(_Assemble.forward(meta, boxes, *ctx.saved_tensors), grad)
+            shares = shares if boxes is None else _unbalanced(shares, boxes, meta)
+        return None, None, *(share if counts else None for share, counts in zip(shares, ctx.counts, strict=True))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> ShardedTensor:
+        if ctx.meta.layout.reduction != "sum":
+            raise _not_linear(ctx.meta)
+        return _Assemble.apply(ctx.meta, ctx.boxes, *tangents[2:])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, meta: TensorMeta, boxes: list[_Box] | None, *shards: torch.Tensor) -> Any:
+        size, batched = info.batch_size, _batch_first(info, in_dims[2:], shards)
+        return _Assemble.apply(_batched_meta(size, meta), _batched_boxes(size, boxes), *batched), 0
+
+
+def _not_linear(meta: TensorMeta) -> ShardingError:
+    return ShardingError(
+        f"from_local with a pending {meta.layout.reduction} has a gradient only in backward(), and no tangent.\n"
+        f"  Give the terms a split dimension of their own, and reduce that with a{meta.layout.reduction}."
+    )
 
 
 def _extreme_shares(pending: ShardedTensor, grad: torch.Tensor) -> list[torch.Tensor]:
@@ -163,9 +320,23 @@ def _extreme_shares(pending: ShardedTensor, grad: torch.Tensor) -> list[torch.Te
 
 class _TakeApart(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor) -> tuple[torch.Tensor, ...]:
-        ctx.meta = tensor._local.meta
-        return tuple(_shards(tensor))
+    def forward(tensor: ShardedTensor, boxes: list[_Box] | None) -> tuple[torch.Tensor, ...]:
+        shards = _shards(tensor)
+        return tuple(shards if boxes is None else _unbalanced(shards, boxes, tensor._local.meta))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, outputs: Any) -> None:
+        ctx.meta, ctx.boxes = _meta_of(inputs[0]), inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        if ctx.meta.layout.pending:
+            raise ShardingError("the terms of a pending reduction have no tangents of their own: reshard it first")
+        return _TakeApart.apply(redistribute(tangents[0], ctx.meta), ctx.boxes)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, tensor: torch.Tensor, boxes: list[_Box] | None) -> Any:
+        return _TakeApart.apply(_with_whole_batch(tensor, in_dims[0]), _batched_boxes(info.batch_size, boxes)), 0
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
@@ -178,7 +349,7 @@ class _TakeApart(torch.autograd.Function):
             )
         # Each term of a sum has the sum's gradient; the terms of a max share its gradient.
         layout = layout.with_pending(() if layout.reduction == "sum" else layout.pending)
-        return _Assemble.apply(dense_meta(layout, ctx.meta.device, ctx.meta.transport), *grads)
+        return _Assemble.apply(dense_meta(layout, ctx.meta.device, ctx.meta.transport), ctx.boxes, *grads), None
 
 
 def _offsets(offsets: Any) -> tuple[int, ...]:
@@ -193,22 +364,10 @@ class Shard:
     offsets: tuple[int, ...] = attrs.field(converter=_offsets)
 
 
-class _Box(NamedTuple):
-    rank: int
-    offsets: Sequence[int]
-    sizes: Sequence[int]
-    dtype: str
-    requires_grad: bool
-    device: str
-
-    def __str__(self) -> str:
-        return f"rank {self.rank}'s box {_span(self.offsets, np.add(self.offsets, self.sizes))}"
-
-
 def from_shards(shards: Iterable[Shard], shape: Sequence[int], spec: Spec | str, mesh: Mesh) -> ShardedTensor:
     """The tensor of `shape` that the ranks' boxes tile. A rank passes any number of them. Differentiable."""
     shards, transport = list(shards), checks.transport(mesh)
-    if not all(isinstance(s, Shard) and not isinstance(s.tensor, ShardedTensor) for s in shards):
+    if not all(isinstance(s, Shard) and not isinstance(innermost(s.tensor), ShardedTensor) for s in shards):
         raise TypeError("from_shards takes a list of Shard(tensor, offsets), with plain tensors")
     layout = Layout(shape, spec, mesh)
     own = list(map(_described, shards))
@@ -255,20 +414,61 @@ def _from_shards(boxes: list[_Box], meta: TensorMeta, *tensors: torch.Tensor) ->
     return wrap(result)
 
 
+@primitive
+def _to_boxes(tensor: ShardedTensor, boxes: list[_Box]) -> list[torch.Tensor]:
+    """The inverse of `_from_shards`: the parts of `tensor` in this process's boxes."""
+    local, jobs = tensor._local, []
+    for box in boxes:
+        target = _alone(box, local.meta)
+        jobs.append((local, _window(local.meta, target, box.offsets), target))
+    return [shard for part in start(jobs, explicit=True)() for shard in part.shards]
+
+
 class _Tile(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, boxes: list[_Box], meta: TensorMeta, joiner: torch.Tensor, *tensors: torch.Tensor
-    ) -> ShardedTensor:
-        ctx.boxes, ctx.meta = boxes, meta
+    def forward(boxes: list[_Box], meta: TensorMeta, joiner: torch.Tensor, *tensors: torch.Tensor) -> ShardedTensor:
         return _from_shards(boxes, meta, *tensors)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        ctx.boxes, ctx.meta = inputs[:2]
+
+    @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        local, targets = redistribute(grad, ctx.meta)._local, [_alone(box, ctx.meta) for box in ctx.boxes]
-        jobs = [(local, _window(ctx.meta, t, box.offsets), t) for box, t in zip(ctx.boxes, targets, strict=True)]
-        return None, None, None, *(shard for part in start(jobs, explicit=True)() for shard in part.shards)
+        return None, None, None, *_Untile.apply(redistribute(grad, ctx.meta), ctx.boxes)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> ShardedTensor:
+        return _Tile.apply(ctx.boxes, ctx.meta, *tangents[2:])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, boxes: list[_Box], meta: TensorMeta, *tensors: torch.Tensor) -> Any:
+        size, batched = info.batch_size, _batch_first(info, in_dims[2:], tensors)
+        return _Tile.apply(_batched_boxes(size, boxes), _batched_meta(size, meta), *batched), 0
+
+
+class _Untile(torch.autograd.Function):
+    """The gradient of `_Tile`."""
+
+    @staticmethod
+    def forward(tensor: ShardedTensor, boxes: list[_Box]) -> tuple[torch.Tensor, ...]:
+        return tuple(_to_boxes(tensor, boxes))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, outputs: Any) -> None:
+        ctx.meta, ctx.boxes = _meta_of(inputs[0]), inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        return _Tile.apply(ctx.boxes, ctx.meta, torch.empty(0), *grads), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _Untile.apply(redistribute(tangents[0], ctx.meta), ctx.boxes)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, tensor: torch.Tensor, boxes: list[_Box]) -> Any:
+        return _Untile.apply(_with_whole_batch(tensor, in_dims[0]), _batched_boxes(info.batch_size, boxes)), 0
 
 
 def _span(low: Iterable[int], high: Iterable[int]) -> str:

@@ -25,7 +25,15 @@ from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
 from shardlang.tensor.sharded import ShardedTensor, replicated_shards, require_shards, wrap
 from shardlang.tensor.spec_trees import specs_for_leaves
-from shardlang.tensor.wrappers import VisibleMeta, batch_axes, innermost, innermost_meta, is_transformed, require_movable, visible_meta
+from shardlang.tensor.wrappers import (
+    VisibleMeta,
+    batch_axes,
+    innermost,
+    innermost_meta,
+    is_transformed,
+    require_movable,
+    visible_meta,
+)
 from shardlang.tensor.write_through import current, write_through_copy
 
 

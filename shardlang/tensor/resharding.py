@@ -8,7 +8,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.core.layout import Layout
-from shardlang.core.spec import Spec, resolve
+from shardlang.core.spec import resolve
 from shardlang.tensor import placing
 from shardlang.tensor.spec_trees import specs_for_leaves
 from shardlang.tensor.wrappers import visible_meta

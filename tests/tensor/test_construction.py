@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import exact, numbered
+from helpers import Ranks, exact, numbered, same
 from hypothesis import given
 from torch import nn
 
@@ -10,6 +10,7 @@ import shardlang as sl
 from shardlang import testing
 
 MESH = sl.Mesh((2, 3))
+four = Ranks(4)
 
 
 @given(testing.layouts(pending=True, factored=True))
@@ -28,9 +29,125 @@ def test_a_factory_takes_a_memory_format():
     assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, x.local))
 
 
-def test_from_local_refuses_shards_that_do_not_fit():
-    with pytest.raises(sl.ShardingError, match="from_shards"):
-        sl.from_local([torch.ones(1), torch.ones(3)], "S0", sl.Mesh(2))
+@given(testing.layouts(pending=True, factored=True))
+def test_from_function_gives_each_element_its_global_indices(layout):
+    strides = torch.empty(layout.shape).stride()
+
+    def position(*indices):
+        return sum((index * stride for index, stride in zip(indices, strides, strict=True)), torch.tensor(0))
+
+    with sl.record() as graph:
+        found = sl.from_function(position, layout.shape, layout.spec, layout.mesh, dtype=layout.dtype)
+    assert found.sharding == layout and not any(graph.received)
+    exact(found, torch.arange(found.numel()).view(layout.shape).to(layout.dtype))
+
+
+def test_from_function_makes_nothing_larger_than_a_shard():
+    with sl.record() as graph:
+        found = sl.from_function(lambda i, j: torch.where(i >= j, 0.0, -1.0), (8, 12), "S0(2*S1)", MESH)
+    exact(found, -torch.ones(8, 12).triu(1))
+    assert max(max(layout.counts().flat) for node in graph.nodes for layout in node.outputs) == 4 * 4
+
+
+def test_from_function_under_jit_follows_what_it_reads():
+    run = sl.jit(lambda slope: sl.from_function(lambda i, j: slope * (i - j), (5, 2), "S1R", MESH).square().sum())
+    for value in (1.0, 2.0):
+        slope = torch.tensor(value, requires_grad=True)
+        run(slope).backward()
+        same(slope.grad, 2 * slope * (torch.arange(5)[:, None] - torch.arange(2)).square().sum())
+    assert run.traces == 1
+
+
+@pytest.mark.parametrize(("fn", "error"), [(lambda i: 1.0, TypeError), (lambda i: i[1:], sl.ShardingError)])
+def test_from_function_refuses_a_result_that_does_not_fit(fn, error):
+    with pytest.raises(error, match="from_function's fn"):
+        sl.from_function(fn, (4,), "S0", MESH)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "dtype"),
+    [
+        ((7,), None),
+        ((0,), None),
+        ((9, -4, -3), torch.int8),
+        ((2**60, 2**60 + 5), None),
+        ((2.5,), None),
+        ((0.3, 9, 0.07), None),
+        ((300,), torch.bfloat16),
+        ((-3, 9000, 0.25), None),
+    ],
+)
+def test_arange_is_pytorchs(bounds, dtype):
+    found = sl.arange(*bounds, "S10", MESH, dtype=dtype)
+    exact(found, torch.arange(*bounds, dtype=dtype))
+    assert str(found.spec) == "S10"
+
+
+def test_arange_takes_keywords_and_refuses_what_pytorch_does():
+    exact(sl.arange(1, 8, step=3, spec="S0", mesh=MESH), torch.tensor([1, 4, 7]))
+    assert sl.arange(3.0, "S0", MESH, requires_grad=True).is_leaf
+    with pytest.raises(TypeError, match="a spec and a mesh"):
+        sl.arange(0, 10)
+    with pytest.raises(RuntimeError, match="step"):
+        sl.arange(0, 10, 0, "S0", MESH)
+
+
+ROWS, COLUMNS = (0, 5), (3, 1)
+# For each spec, a rank's piece of a 5 x 4 tensor, by its coordinates on a 2 x 2 mesh.
+RAGGED = {
+    "S0R": lambda x, a, b: x.split(ROWS)[a],
+    "S1S0": lambda x, a, b: x.split(ROWS)[b].split(COLUMNS, 1)[a],
+    "S10R": lambda x, a, b: x.split((1, 0, 3, 1))[2 * b + a],
+    "RS1+P0": lambda x, a, b: x.split(COLUMNS, 1)[b] * (2 if a else -1),
+}
+
+
+def check_ragged(spec, mesh, positions, shape=None):
+    x = numbered((5, 4))
+    pieces = [RAGGED[spec](x, *mesh.coords(position)).clone().requires_grad_() for position in positions]
+    found = sl.from_local(pieces, spec, mesh, shape)
+    assert found.sharding == sl.Layout((5, 4), spec, mesh)
+    exact(found, x)
+    found.square().sum().backward()
+    slopes = [RAGGED[spec](2 * x, *mesh.coords(position)) for position in positions]
+    if "+P" in spec:  # each term has the sum's gradient
+        slopes = [(2 * x).split(COLUMNS, 1)[mesh.coords(position)[1]] for position in positions]
+    exact([piece.grad for piece in pieces], slopes)
+
+
+@pytest.mark.parametrize("spec", RAGGED)
+def test_from_local_joins_shards_of_any_sizes(spec):
+    check_ragged(spec, sl.Mesh((2, 2), ranks=[2, 0, 3, 1]), range(4))
+
+
+@four
+def test_from_local_joins_shards_of_any_sizes_on_real_ranks():
+    mesh = sl.Mesh((2, 2), ranks=[2, 0, 3, 1])
+    for spec in RAGGED:
+        for shape in (None, (5, 4), (5, 4)):
+            check_ragged(spec, mesh, [mesh.positions[sl.rank()]], shape)
+
+
+def test_rebalancing_sends_only_what_a_rank_lacks_and_counts_a_shared_piece_once():
+    short, long = torch.ones(1, requires_grad=True), torch.ones(7)
+    with sl.record() as graph:
+        found = sl.from_local([short] * 3 + [long] * 3, "S0", MESH)
+    assert graph.received == (3 * 4,) * 3 + (0,) * 3
+    found.sum().backward()
+    exact(short.grad, torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spec", "shape", "cause"),
+    [
+        ([(1, 2), (3, 3)], "S0R", None, r"Rank 1 must hold \(3, 2\).*from_shards"),
+        ([(1,), (3,)], "S0", (5,), r"in rank order they make \(4,\)"),
+        ([(2,), (6,)], "(2*S0)", None, "Strided.*from_shards"),
+    ],
+)
+def test_from_local_refuses_shards_that_do_not_fit(sizes, spec, shape, cause):
+    with pytest.raises(sl.ShardingError, match=cause):
+        sl.from_local([torch.ones(size) for size in sizes], spec, sl.Mesh(2), shape)
 
 
 @given(testing.layouts(shape=(6, 5), factored=True))
