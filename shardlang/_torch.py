@@ -233,6 +233,11 @@ def backward_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def embedding_rows(node: Any) -> int | None:
+    """If `node` is the backward of a lookup, the rows of the table that forward was given."""
+    return getattr(node, "_saved_weight_sym_argsize_0", None)
+
+
 def in_custom_forward() -> bool:
     """Whether an autograd function's `forward` is running, as in a reentrant checkpoint. It turns both modes off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -147,7 +147,7 @@ class Captures:
                 found += [(container, key, container[key]) for key in changed if is_traced(container[key])]
         return found
 
-    def finish(self, is_traced: Callable[[Any], bool]) -> None:
+    def finish(self, is_traced: Callable[[Any], bool], is_temporary: Callable[[Any], bool]) -> None:
         """Put the real tensors back, take the assigned ones out, and note the function's other effects."""
         copies, shifted = {id(container): before for container, before in self._containers}, self._shifted()
         for home, key, _ in self.assignments(is_traced):
@@ -155,6 +155,8 @@ class Captures:
                 del home[key]
             elif id(home) in copies:
                 home[key] = copies[id(home)][key]
+        # A module that is first met inside `functional_call` holds the trace's own tensors for that call only.
+        self._constants = [place for place in self._constants if not is_temporary(place.before)]
         real = {id(stand_in): place.before for place, stand_in in zip(self.tensors, self._stand_ins, strict=True)}
         for container in shifted.values():
             for i, item in enumerate(list(container)):

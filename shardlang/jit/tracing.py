@@ -31,6 +31,7 @@ from shardlang.jit.captures import Captures, profiled
 from shardlang.jit.masks import DropMasks
 from shardlang.rules.call import dense_stride, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin, is_view, out_names, written_leaves
+from shardlang.rules.table import TABLE
 from shardlang.rules.traits import Phase
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import checks, dispatch, gradient_layouts, observers, padding
@@ -173,6 +174,11 @@ class _Mode(_torch.TorchDispatchMode):
         with profiled(None):
             if op.namespace in ("prim", "profiler"):
                 return op(*args, **kwargs or {})
+            definition = TABLE.lookup(op)
+            if definition.reads_autograd and definition.implementation and leaves_of(args, ShardedTensor):
+                result = definition.implementation(op, *args, **kwargs or {})
+                if result is not NotImplemented:
+                    return result
             return self.tracer.call(op, args, kwargs or {}, _run)
 
 
@@ -196,11 +202,13 @@ class _Attributes(TorchFunctionMode):
             raise needs_data("setting .data", ": in a traced function, use copy_")
         if fn in _HOOKING and any(args[0] is row.stand_in for row in self.tracer.inputs.values()):
             raise EagerOnlyError(f"it sets a hook on an input, at {user_line()}")
-        if self.tracer.in_transform and not self.tracer.busy:
+        result = fn(*args, **kwargs or {})
+        only_asks = getattr(fn, "__name__", "") == "__get__" and not isinstance(result, torch.Tensor)
+        if self.tracer.in_transform and not self.tracer.busy and not only_asks:
             for tensor in leaves_of((args, kwargs), torch.Tensor):
-                if _torch.is_wrapper(tensor) and not self.tracer.is_traced(innermost(tensor)):  # it would be a constant
+                if _torch.is_wrapper(tensor) and not self.tracer.wraps_traced(tensor):  # it would pass for a constant
                     raise EagerOnlyError(f"it reads a tensor of torch.func that it was not given, at {user_line()}")
-        return fn(*args, **kwargs or {})
+        return result
 
 
 class _Computed(torch.autograd.Function):
@@ -264,7 +272,7 @@ class _Tracer(observers.Observer):
                     traced = self._finish(result)
             return traced
         finally:
-            self.captures.finish(self.is_traced)
+            self.captures.finish(self.is_traced, self.wraps_traced)
             if traced is None:
                 self.captures.undo_effects()
             for tensor, _ in self.values.values():
@@ -273,9 +281,13 @@ class _Tracer(observers.Observer):
     def is_traced(self, value: Any) -> bool:
         return id(value) in self.values
 
+    def wraps_traced(self, value: Any) -> bool:
+        """Whether it is a traced tensor, or a wrapper of `torch.func` around one."""
+        return isinstance(value, torch.Tensor) and self.is_traced(innermost(value))
+
     def stand_in(self, real: torch.Tensor, name: str, meta: Any = None, is_fixed: bool = False) -> torch.Tensor:
         table = self.fixed if is_fixed else self.inputs
-        if self.is_traced(innermost(real)):
+        if self.wraps_traced(real):
             return real
         if id(real) not in table:
             with self._aside(), _torch.outside_transforms():

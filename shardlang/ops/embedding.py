@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from shardlang import _torch
 from shardlang.core.stripes import Holding
 from shardlang.ops.indexing import to_local
-from shardlang.rules.call import Call
+from shardlang.rules.call import Call, Result, dense_stride
 from shardlang.rules.costs import all_bytes_but_the_first
 from shardlang.rules.signature import Rule
 from shardlang.rules.strategy import Site
-from shardlang.rules.table import rule_for
+from shardlang.rules.table import TABLE, Definition, rule_for
+from shardlang.tensor.dispatch import Primitive
 from shardlang.tensor.replicas import deterministically
 
 Tensor = torch.Tensor
@@ -44,6 +46,39 @@ def _embedding_backward(site: Site, grad: Tensor, ids: Tensor, rows: int, paddin
     holding = site.holding("rows")
     local = _own_rows(holding, ids, padding)
     return aten.embedding_dense_backward(grad, local, holding.length + 1, holding.length, by_frequency)[:-1]
+
+
+def _backward_under_vmap(op: Any, grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool) -> Any:
+    """`vmap` stacks a table for each sample, and shifts the sample's ids to its own.
+
+    The op's rule would leave the whole stack pending over the batch's axes. This one leaves each table with its sample.
+    """
+    own_rows = _torch.embedding_rows(_torch.backward_node())
+    if not own_rows or rows == own_rows or not ids.ndim or by_frequency or padding >= 0:
+        return NotImplemented
+    return _stacked_tables(grad, ids, rows // len(ids))
+
+
+def _stacked_tables_rule(call: Call) -> Rule:
+    signature = f"sample ... d, sample ... -> (sample rows:{call.args[2]}) d"
+    return Rule(signature, whole="rows", kernel=_local_tables, always_kernel=True)
+
+
+def _stacked_tables_result(call: Call) -> Result:
+    grad, _, rows = call.args
+    shape = (grad.shape[0] * rows, grad.shape[-1])
+    return Result(shape, dense_stride(shape), grad.dtype, grad.device)
+
+
+def _local_tables(site: Site, grad: Tensor, ids: Tensor, rows: int) -> Tensor:
+    starts = torch.arange(len(ids), device=ids.device).view(-1, *[1] * (ids.ndim - 1)) * rows
+    return aten.embedding_dense_backward(grad, ids % rows + starts, len(ids) * rows, -1, False)
+
+
+_stacked_tables = Primitive(
+    "embedding_backward_by_sample", Definition(rule=_stacked_tables_rule), _stacked_tables_result
+)
+TABLE.define("embedding_dense_backward.default", implementation=_backward_under_vmap, reads_autograd=True)
 
 
 def _own_rows(holding: Holding, ids: Tensor, padding: int) -> Tensor:

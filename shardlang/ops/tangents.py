@@ -13,11 +13,13 @@ from shardlang.rules.table import implements, rule_for
 from shardlang.tensor.actions import allocate
 from shardlang.tensor.local_shards import meta_of
 from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.wrappers import require_movable
 
 
 @implements("_has_same_storage_numel")
 def _fits(op: Any, tangent: torch.Tensor, value: torch.Tensor) -> bool:
     """If not, PyTorch copies the tangent into new zeros. So a plain tangent of a sharded value gets its layout."""
+    require_movable(value)  # every tangent comes this way, and `linearize` would trace the ops on its shards
     return isinstance(tangent, ShardedTensor) and isinstance(value, ShardedTensor)
 
 

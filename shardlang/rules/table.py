@@ -42,6 +42,8 @@ class Definition:
     """Gives the one strategy of a call that no signature describes, such as one on lists of tensors."""
     implementation: Callable[..., Any] | None = None
     """`fn(op, *args, **kwargs)`, on sharded tensors, in place of the op. `NotImplemented` leaves it to the rule."""
+    reads_autograd: bool = False
+    """Whether `implementation` looks at the running backward node. A trace then keeps the op that it calls instead."""
     value_blind: bool = False
     """Whether calls that differ only in the values of their numbers can share a decision."""
     flops: Callable[[list[tuple[int, ...]]], float] | None = None

@@ -147,6 +147,7 @@ class _Reduce(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple, outputs: tuple) -> None:
         ctx.sources, ctx.targets = list(map(visible_meta, inputs[1:])), list(map(visible_meta, outputs))
         ctx.set_materialize_grads(False)
+        ctx.save_for_forward(*outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
@@ -157,8 +158,10 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        pairs = zip(tangents[1:], ctx.targets, strict=True)
-        return tuple(None if tangent is None else placing.laid_out(tangent, target) for tangent, target in pairs)
+        found = []
+        for tangent, output, target in zip(tangents[1:], ctx.saved_tensors, ctx.targets, strict=True):
+            found.append(torch.zeros_like(output) if tangent is None else placing.laid_out(tangent, target))
+        return tuple(found)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, metas: list[TensorMeta], *grads: torch.Tensor) -> Any:

@@ -88,6 +88,6 @@ def require_movable(tensor: torch.Tensor) -> None:
     """Refuse to move `tensor` under a transform that would lose the move, or fail on it."""
     if name := _torch.unsupported_transform(tensor):
         raise ShardingError(
-            f"a tensor cannot be sharded, resharded or gathered under {name}.\n"
-            "  Move it outside that call, or use torch.func's vmap, jvp, vjp or jacrev, which can."
+            f"{name} cannot follow a tensor as it moves between ranks.\n"
+            "  Give it plain tensors, or use torch.func's vmap, jvp, vjp or jacrev, which can."
         )

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from helpers import Ranks, counts_socket_bytes, exact, gradients, numbered, same, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_construction import RAGGED, check_ragged
+from test_transforms import check_training, check_transform
 
 import shardlang as sl
 from shardlang import testing
@@ -100,6 +102,21 @@ def test_construction_from_each_ranks_own_data():
     exact(sl.shard(x * rank, "S0R", mesh, source=2), x * 2)
     boxes = {1: [sl.Shard(x[:1], (0, 0)), sl.Shard(x[4:], (4, 0))], 3: [sl.Shard(x[1:4], (1, 0))]}
     exact(sl.from_shards(boxes.get(rank, []), x.shape, "RS0", mesh), x)
+
+
+@four
+def test_from_local_joins_shards_of_any_sizes():
+    mesh = sl.Mesh((2, 2), ranks=[2, 0, 3, 1])
+    for spec, shape in itertools.product(RAGGED, [None, (5, 4), (5, 4)]):
+        check_ragged(spec, mesh, [mesh.positions[sl.rank()]], shape)
+
+
+@four
+def test_function_transforms():
+    for name in ("grad", "jvp", "vmap of grad", "hessian"):
+        check_transform(name, sl.Mesh((2, 2)))
+    for recipe in ("fully sharded", "megatron with a split sequence"):
+        check_training(recipe, sl.Mesh((2, 2)))
 
 
 @four

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Ranks, exact, numbered, same
+from helpers import exact, numbered, same
 from hypothesis import given
 from torch import nn
 
@@ -10,7 +10,6 @@ import shardlang as sl
 from shardlang import testing
 
 MESH = sl.Mesh((2, 3))
-four = Ranks(4)
 
 
 @given(testing.layouts(pending=True, factored=True))
@@ -46,7 +45,7 @@ def test_from_function_makes_nothing_larger_than_a_shard():
     with sl.record() as graph:
         found = sl.from_function(lambda i, j: torch.where(i >= j, 0.0, -1.0), (8, 12), "S0(2*S1)", MESH)
     exact(found, -torch.ones(8, 12).triu(1))
-    assert max(max(layout.counts().flat) for node in graph.nodes for layout in node.outputs) == 4 * 4
+    assert max(max(layout.counts().flat) for node in graph.nodes for layout in node.strategy.results) == 4 * 4
 
 
 def test_from_function_under_jit_follows_what_it_reads():
@@ -118,14 +117,6 @@ def check_ragged(spec, mesh, positions, shape=None):
 @pytest.mark.parametrize("spec", RAGGED)
 def test_from_local_joins_shards_of_any_sizes(spec):
     check_ragged(spec, sl.Mesh((2, 2), ranks=[2, 0, 3, 1]), range(4))
-
-
-@four
-def test_from_local_joins_shards_of_any_sizes_on_real_ranks():
-    mesh = sl.Mesh((2, 2), ranks=[2, 0, 3, 1])
-    for spec in RAGGED:
-        for shape in (None, (5, 4), (5, 4)):
-            check_ragged(spec, mesh, [mesh.positions[sl.rank()]], shape)
 
 
 def test_rebalancing_sends_only_what_a_rank_lacks_and_counts_a_shared_piece_once():

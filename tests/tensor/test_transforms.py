@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from helpers import Ranks, gradients, same
+from helpers import gradients, same
 from torch import func, nn
 from torch.autograd import forward_ad
 
@@ -15,7 +15,6 @@ pytestmark = pytest.mark.filterwarnings("error::shardlang.FallbackWarning")
 
 MESH = sl.Mesh((2, 3))
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-four = Ranks(4)
 
 
 def sent(run):
@@ -77,12 +76,6 @@ def test_a_transform_gives_one_devices_values(name):
     check_transform(name, MESH)
 
 
-@four
-def test_transforms_on_real_ranks():
-    for name in ("grad", "jvp", "vmap of grad", "hessian"):
-        check_transform(name, sl.Mesh((2, 2)))
-
-
 @pytest.mark.parametrize("name", ["grad", "jvp", "dual", "vmap of grad", "jacrev"])
 def test_jit_of_a_transform(name):
     weight = torch.randn(4, 7)
@@ -142,10 +135,10 @@ class Model(nn.Module):
 
 MEGATRON = {"table.weight": "S1R", "up.weight": "S1R", "up.bias": "S1", "down.weight": "RS1"}
 RECIPES = {  # the specs of the parameters and of the batch, and the bytes that the busiest rank receives in a step
-    "data parallel": ({}, "S0R", 0),
-    "fully sharded": ({"*": "S0..."}, "S0R", 0),
-    "megatron": (MEGATRON, "S0R", 0),
-    "megatron with a split sequence": (MEGATRON, "S0S1", 0),
+    "data parallel": ({}, "S0R", 984),
+    "fully sharded": ({"*": "S0..."}, "S0R", 1296),
+    "megatron": (MEGATRON, "S0R", 1528),
+    "megatron with a split sequence": (MEGATRON, "S0S1", 1896),
 }
 
 
@@ -171,7 +164,9 @@ def check_training(recipe, mesh, differentiate=func.grad):
         if step == 0:
             same(grads, gradients(plain), **CLOSE)
         parameters = {name: p - 0.1 * grads[name] for name, p in parameters.items()}
-        assert all(grads[name].sharding == parameters[name].sharding == p.sharding for name, p in detached(model).items())
+        assert all(
+            grads[name].sharding == parameters[name].sharding == p.sharding for name, p in detached(model).items()
+        )
     return max(ordinary)
 
 
@@ -194,12 +189,6 @@ def test_other_ways_to_a_gradient_send_the_same(differentiate):
     check_training("fully sharded", MESH, differentiate)
 
 
-@four
-def test_a_functional_step_on_real_ranks():
-    for recipe in ("fully sharded", "megatron with a split sequence"):
-        check_training(recipe, sl.Mesh((2, 2)))
-
-
 def test_small_gradients_share_a_bucket_and_a_large_one_leaves_during_backward():
     def loss(weights, x):
         return (((x * weights[0] + weights[1]) @ weights[2]) * weights[3]).square().sum()
@@ -214,7 +203,7 @@ def test_the_gradient_of_a_mean_is_made_split():
     x = sl.ones((6, 6), "S0S1", MESH)
     with sl.record() as graph:
         func.grad(lambda x: (2 * x).mean())(x)
-    assert [str(node.outputs[0].spec) for node in graph.nodes if "expand" in node.op] == ["S0S1"]
+    assert [str(node.strategy.outputs[0]) for node in graph.nodes if "expand" in node.op] == ["S0S1"]
 
 
 def test_a_write_to_a_slice_gathers_nothing():
@@ -234,14 +223,46 @@ def test_a_plain_value_gets_a_plain_gradient():
     assert type(grad) is torch.Tensor and grad.tolist() == [4, 4, 4]
 
 
-@pytest.mark.parametrize(("recipe", "spec"), [("data parallel", "S0RR"), ("fully sharded", "S0RR"), ("megatron", "S0S1R")])
-def test_per_sample_gradients_stay_with_their_samples(recipe, spec):
+@pytest.mark.parametrize(
+    ("recipe", "wrap", "spec", "received"),
+    [
+        ("data parallel", lambda fn: fn, "S0RR", 0),
+        ("data parallel", sl.jit, "S0RR", 0),
+        ("fully sharded", lambda fn: fn, "S0RR", 792),
+        ("megatron", lambda fn: fn, "S0S1R", 1216),
+    ],
+)
+def test_per_sample_gradients_stay_with_their_samples(recipe, wrap, spec, received):
     model, ids, loss, plain = prepared(recipe)
-    grads, received = sent(lambda: func.vmap(func.grad(loss), in_dims=(None, 0))(detached(model), ids))
+    grads, counts = sent(lambda: wrap(func.vmap(func.grad(loss), in_dims=(None, 0)))(detached(model), ids))
     expected = func.vmap(func.grad(functools.partial(func.functional_call, plain)), in_dims=(None, 0))
     same(grads, expected(detached(plain), ids.full()), **CLOSE)
-    assert spec_of(grads["up.weight"]) == spec
-    assert max(received) <= RECIPES[recipe][2]
+    assert (spec_of(grads["up.weight"]), max(counts)) == (spec, received)
+
+
+def test_per_sample_gradients_of_a_table_with_padding_under_two_vmaps():
+    gradient = func.grad(lambda table, ids: nn.functional.embedding(ids, table, padding_idx=1).square().sum())
+    run = func.vmap(func.vmap(gradient, in_dims=(None, 0)), in_dims=(None, 1))
+    table, ids = torch.randn(4, 3), torch.randint(4, (3, 2, 5))
+    same(run(sl.shard(table, "RR", MESH), sl.shard(ids, "RS1S0", MESH)), run(table, ids))
+
+
+def test_a_tangent_of_gradients_of_which_one_is_constant():
+    def curvature(x, v):
+        slopes = func.grad(lambda a, b: ((a * x).square() + b * x).sum(), (0, 1))
+        return func.jvp(lambda a: slopes(a, v), (v,), (v,))
+
+    x, v = torch.randn(6, 4), torch.randn(4)
+    same(curvature(sl.shard(x, "S0R", MESH), sl.shard(v, "R", MESH)), curvature(x, v), **CLOSE)
+
+
+def test_jit_leaves_a_module_alone_that_it_first_meets_in_functional_call():
+    model, ids, _, plain = prepared("fully sharded")
+    hidden = functools.cache(lambda: model)
+    before = list(hidden().parameters())
+    run = sl.jit(func.grad(lambda parameters: func.functional_call(hidden(), parameters, ids)))
+    same(run(detached(model)), gradients(plain), **CLOSE)
+    assert list(map(id, model.parameters())) == list(map(id, before))
 
 
 @pytest.mark.parametrize(
@@ -307,6 +328,7 @@ def test_joining_pieces_under_a_transform(join, name):
     [
         ("functionalize", lambda f, x: func.functionalize(f)(x)),
         ("linearize", func.linearize),
+        ("linearize", lambda f, x: func.linearize(torch.sin, x)),
         ("vectorize=True", lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True)),
     ],
 )
