@@ -62,11 +62,12 @@ def arange(*args: Any, **options: Any) -> ShardedTensor:
     Of more than 32,768 floats, each is rounded once from float64. PyTorch's may differ from those in the last bit.
     """
     given = [*args, *(options.pop(name) for name in ("spec", "mesh") if name in options)]
-    *bounds, spec, mesh = given if len(given) > 2 else (None, None)
+    bounds, where = given[:-2], given[-2:]
     if "step" in options:
         bounds = [0] * (len(bounds) == 1) + [*bounds, options.pop("step")]
     if not 1 <= len(bounds) <= 3 or not all(isinstance(bound, numbers.Real) for bound in bounds):
         raise TypeError('arange takes one to three numbers, a spec and a mesh, as in arange(0, 10, 2, "S0", mesh)')
+    spec, mesh = where
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     model = torch.arange(start, end, step, dtype=options.pop("dtype", None), device="meta")
 

@@ -35,7 +35,7 @@ def note(tensor: torch.Tensor, key: Hashable, value: Any) -> None:
     # Autograd refuses to renew the node of some views whose base was written to. Then the op has no gradient.
     with contextlib.suppress(RuntimeError):
         if tensor.requires_grad and torch.is_grad_enabled() and (node := _torch.node_inside_op(tensor)) is not None:
-            node.metadata[key, tensor.output_nr] = value  # type: ignore[index]
+            node.metadata[key, tensor.output_nr] = value
 
 
 def attach(differentiation: observers.Differentiation, results: Iterable[Any]) -> None:

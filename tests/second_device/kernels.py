@@ -70,6 +70,8 @@ def _point(tensor, storage, like):
 
 
 def run(op, *args, **kwargs):
+    if op is aten._efficientzerotensor.default:  # a zero tangent has no memory, and this device's tensors need some
+        op = aten.zeros.default
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
     with as_kernel():
         _check_devices(op, args, tensors)
