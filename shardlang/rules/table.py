@@ -44,6 +44,8 @@ class Definition:
     """`fn(op, *args, **kwargs)`, on sharded tensors, in place of the op. `NotImplemented` leaves it to the rule."""
     decision: Callable[[Call, tuple[int, ...], Sequence[Any]], Any] | None = None
     """Makes the decision of a call itself, given the places of its plain operands and the layouts that are wanted."""
+    reads_autograd: bool = False
+    """Whether `implementation` looks at the running backward node. A trace then keeps the op that it calls instead."""
     value_blind: bool = False
     """Whether calls that differ only in the values of their numbers can share a decision."""
     flops: Callable[[list[tuple[int, ...]]], float] | None = None
