@@ -16,6 +16,7 @@ from shardlang.core.spec import Spec
 from shardlang.graph.nodes import Graph, Node
 from shardlang.graph.queries import propagate, strategies
 from shardlang.graph.recording import record, strict
+from shardlang.interop import torch_compile
 from shardlang.jit.jitted import jit
 from shardlang.nn.modules import register_state_dict_hooks, shard_module
 from shardlang.plans.planner import plan_reshard
@@ -94,6 +95,7 @@ __all__ = [
 __all__ += constants.__all__
 
 _moved.install()
+torch_compile.install()
 
 # These import large parts of PyTorch or an extra, so they are loaded on first use.
 _LAZY = {

@@ -6,16 +6,21 @@ import collections
 import contextlib
 import ctypes
 import functools
+import importlib.abc
+import importlib.util
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+import os
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
@@ -285,7 +290,11 @@ def global_module_hooks() -> list[Any]:
     tables = torch.nn.modules.module
     forward = (*tables._global_forward_pre_hooks.values(), *tables._global_forward_hooks.values())
     hooks = (*forward, *tables._global_backward_pre_hooks.values(), *tables._global_backward_hooks.values())
-    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("shardlang.")]
+    return [hook for hook in hooks if not _is_own_hook(hook)]
+
+
+def _is_own_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("shardlang.")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -369,6 +378,270 @@ def tree_paths(tree: Any) -> Iterator[tuple[str, ...]]:
         keys = range(tree.num_children)
     for i, key in enumerate(keys):
         yield from ((str(key), *path) for path in tree_paths(tree.child(i)))
+
+
+def when_dynamo_is_imported(callback: Callable[[], None]) -> None:
+    """Call `callback` once `torch._dynamo` is there. Importing it takes as long as importing torch."""
+    if "torch._dynamo" in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch._dynamo", callback))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self.name, self.callback, self.searching = name, callback, False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        execute = spec.loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            execute(module)
+            if module.__name__ == name:  # a loader may serve many modules
+                self.callback()
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+def in_dynamo() -> bool:
+    """Whether this thread is inside `torch.compile`'s compiler, rather than running what that made."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def dynamo_has_deferred_effects() -> bool:
+    """Whether the traced code has changed an object that it did not make. Dynamo does that only after the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    return any(isinstance(found.mutation_type, AttributeMutationExisting | ValueMutationExisting) for found in changed)
+
+
+def is_marked(value: Any) -> bool:
+    """Whether `value` is a fake tensor of Dynamo's that stands for a sharded one."""
+    return isinstance(value, FakeTensor) and "_shardlang_sharded" in vars(value)
+
+
+def marked(fake: Any) -> Any:
+    """`fake`, which now stands for a sharded tensor. So will the results of ops on it."""
+    fake._shardlang_sharded, mode = True, fake.fake_mode
+    if "dispatch" not in vars(mode):
+        mode.dispatch = functools.partial(_passing_marks_on, mode.dispatch)
+    return fake
+
+
+def unmarked(fake: Any) -> Any:
+    vars(fake).pop("_shardlang_sharded", None)
+    return fake
+
+
+def _passing_marks_on(dispatch: Any, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    result, operands = dispatch(op, types, args, kwargs or {}), tree_leaves((args, kwargs))
+    if any(map(is_marked, operands)):
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, FakeTensor) and not any(leaf is operand for operand in operands):
+                marked(leaf)
+    return result
+
+
+def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Replace a function or a method. `replacement` gets the original before the arguments."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+class DynamoPatches:
+    """What Dynamo has to know of sharded tensors. `interop/torch_compile.py` explains the design.
+
+    `kind` is their class, and `own_names` are the attributes that a plain tensor lacks or has otherwise.
+    `stand_in(fn)` gives a function with the effect of `fn` on fake tensors, or None if `fn` cannot be in a graph.
+    `prepare(graph, backend)` makes a graph with sharded values ready to run as it is.
+    """
+
+    def __init__(
+        self,
+        kind: type,
+        own_names: Collection[str],
+        constants: tuple[type, ...],
+        stand_in: Callable[[Any], Callable[..., Any] | None],
+        prepare: Callable[[torch.fx.GraphModule, Any], None],
+    ) -> None:
+        self.kind, self.own_names, self.constants = kind, own_names, constants
+        self.stand_in, self.prepare = stand_in, prepare
+        self.package = os.path.dirname(__file__) + os.sep
+
+    def install(self) -> None:
+        from torch._dynamo import convert_frame, output_graph, trace_rules
+        from torch._dynamo.variables import builder, builtin, tensor
+
+        def or_else(answer: Any, applies: Callable[[Any], bool]) -> Callable[..., Any]:
+            return lambda original, value, *rest: answer if applies(value) else original(value, *rest)
+
+        trace_rules.SKIP_DIRS.append(self.package.replace(os.sep, "/"))
+        trace_rules._recompile_re()
+        _patch(convert_frame.CatchErrorsWrapper, "__call__", self._enter_frame)
+        _patch(output_graph.OutputGraph, "call_user_compiler", self._compile_graph)
+        _patch(builder.VariableBuilder, "_wrap", self._wrap)
+        _patch(builder, "get_specialized_props", self._properties)
+        _patch(tensor.TensorVariable, "var_getattr", self._attribute)
+        # Dynamo is not to simulate `__torch_function__`, since the graph runs on the real tensors.
+        _patch(builder, "infer_subclass_type", or_else(None, lambda value: isinstance(value, self.kind)))
+        # It reads no attribute of a class with `__getattr__`, and would say that the user's own are missing.
+        _patch(tensor, "get_custom_getattr", or_else(None, lambda value: isinstance(value, self.kind)))
+        # Only so does it ask the fake tensor, and not the class, for `isinstance(x, nn.Parameter)`.
+        _patch(builtin, "is_traceable_wrapper_subclass", or_else(True, is_marked))
+
+    def _enter_frame(self, original: Any, wrapper: Any, frame: Any, *args: Any) -> Any:
+        """Dynamo skips the package's frames, but would still compile each function that they call."""
+        from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+        if frame.f_code.co_filename.startswith(self.package):
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        if any(type(mode).__module__.startswith("shardlang.jit") for mode in _get_current_dispatch_mode_stack()):
+            # Dynamo would skip the frame too, but for good, and `flex_attention` cannot work without it.
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+        return original(wrapper, frame, *args)
+
+    def _compile_graph(self, original: Any, output: Any, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+        values = [node.meta.get("example_value") for part in parts for node in part.graph.nodes]
+        if not any(map(is_marked, tree_leaves(values))):
+            return original(output, graph, inputs)
+        for part in parts:
+            self.prepare(part, output.compiler_fn)
+            part.recompile()
+        return graph.forward
+
+    def _wrap(self, original: Any, builder: Any, value: Any) -> Any:
+        """Dynamo's variable for a value that comes from outside the function."""
+        from torch._dynamo.guards import GuardBuilder
+        from torch._dynamo.source import AttrSource
+
+        if isinstance(value, self.kind):
+            variable = builder.wrap_tensor(value)
+            marked(variable.as_proxy().node.meta["example_value"])
+            variable.class_type = type(value)
+            return variable
+        table = next((name for name in _FORWARD_HOOKS if value is getattr(torch.nn.modules.module, name)), None)
+        if table and any(map(_is_own_hook, value.values())):  # those of `record` would break the graph at each module
+            source = AttrSource(AttrSource(builder.tx.import_source(__name__), "USERS_HOOKS"), table)
+            return type(builder)(builder.tx, source)(getattr(USERS_HOOKS, table))
+        if _forbids_graph_breaks(builder.tx) and self.stand_in(value):
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return self._callable(builder.tx, value)
+        return original(builder, value)
+
+    def _properties(self, original: Any, variable_class: Any, tx: Any, fake: Any, *args: Any) -> Any:
+        found = original(variable_class, tx, fake, *args)
+        return found | {"class_type": self.kind} if is_marked(fake) else found
+
+    def _attribute(self, original: Any, variable: Any, tx: Any, name: str) -> Any:
+        fake = variable.as_proxy().node.meta.get("example_value")
+        if not is_marked(fake) or name not in self.own_names:
+            return original(variable, tx, name)
+        if name in ("mesh", "spec", "sharding") and variable.source and not fake._version:
+            return original(variable, tx, name)  # of an input that is not yet written to, so a guard can read it
+        method = getattr(self.kind, name, None)
+        if _forbids_graph_breaks(tx) and self.stand_in(method):
+            return self._callable(tx, method, variable)
+        _break_graph(f"ShardedTensor.{name} needs the real tensor, which a graph does not have while it is traced.")
+
+    def _callable(self, tx: Any, fn: Any, *bound: Any) -> Any:
+        from torch._dynamo.variables import LambdaVariable
+
+        return LambdaVariable(lambda *args, **kwargs: self._call(tx.output, fn, (*bound, *args), kwargs))
+
+    def _call(self, output: Any, fn: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Put a call of `fn` in the graph, as one node."""
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+
+        stand_in: Any = self.stand_in(fn)
+        arguments, tree = tree_flatten(tree_map_only(object, self._argument, (args, kwargs)))
+        places = [place for place, argument in enumerate(arguments) if isinstance(argument, torch.fx.Proxy)]
+        fixed = [None if place in places else argument for place, argument in enumerate(arguments)]
+
+        def call(*values: Any) -> Any:
+            given = dict(zip(places, values, strict=True))
+            args, kwargs = tree_unflatten([given.get(place, value) for place, value in enumerate(fixed)], tree)
+            return (stand_in if in_dynamo() else fn)(*args, **kwargs)
+
+        proxy = output.create_proxy("call_function", call, tuple(arguments[place] for place in places), {})
+        return wrap_fx_proxy(output.current_tx, proxy)
+
+    def _argument(self, variable: Any) -> Any:
+        """The value of one of Dynamo's variables, with a proxy for each tensor and symbolic size."""
+        from torch._dynamo import variables
+
+        variable = variable.realize()
+        if isinstance(variable, variables.TensorVariable | variables.SymNodeVariable):
+            return variable.as_proxy()
+        if isinstance(variable, variables.ListVariable):
+            return list(map(self._argument, variable.items))
+        if isinstance(variable, variables.TupleVariable):
+            return tuple(map(self._argument, variable.items))
+        if isinstance(getattr(variable, "value", None), self.constants):
+            return variable.guard_as_python_constant()
+        if not variable.is_python_constant():
+            _break_graph(f"In a graph, shardlang takes tensors, meshes, specs and constants, and not {variable}.")
+        return variable.as_python_constant()
+
+
+class _UsersHooks:
+    """PyTorch's tables of hooks for all modules, less shardlang's own. They are attributes, so a guard can read them."""
+
+    def __getattr__(self, table: str) -> dict[int, Any]:
+        if table not in _FORWARD_HOOKS:
+            raise AttributeError(table)
+        return {key: hook for key, hook in getattr(torch.nn.modules.module, table).items() if not _is_own_hook(hook)}
+
+
+_FORWARD_HOOKS = ("_global_forward_pre_hooks", "_global_forward_hooks")
+USERS_HOOKS = _UsersHooks()
+
+
+def _forbids_graph_breaks(tx: Any) -> bool:
+    return tx.output.root_tx.one_graph or tx.error_on_graph_break
+
+
+def _break_graph(reason: str) -> NoReturn:
+    from torch._dynamo.exc import unimplemented
+
+    hints = ["Move it out of the compiled function, or drop fullgraph=True."]
+    unimplemented(gb_type="shardlang runs this outside the graph", context="", explanation=reason, hints=hints)
+
+
+def is_higher_order(op: Any, name: str | None = None) -> bool:
+    """Whether `op` is one that takes functions, as `flex_attention` and `cond` do; with `name`, that one."""
+    return isinstance(op, torch._ops.HigherOrderOperator) and name in (None, op.name())
+
+
+def checkpoint_context(graph: torch.fx.GraphModule) -> dict[str, Any]:
+    """The `context_fn` of the checkpoint whose body Dynamo traced, as a keyword argument, if it was given one."""
+    return {"context_fn": graph.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in graph.meta else {}
+
+
+def compiled_by(backend: Any, fn: Any) -> Callable[..., Any]:
+    """`fn` as one graph for the backend that Dynamo was given, with no limit on how many shapes it may meet."""
+    from torch._dynamo.utils import disable_cache_limit
+
+    if getattr(backend, "__name__", "") == "eager":
+        return fn
+    twin = types.FunctionType(_outside_the_package(fn.__code__), fn.__globals__, closure=fn.__closure__)
+    return disable_cache_limit()(torch.compile(twin, backend=backend, fullgraph=True, dynamic=False))
+
+
+def _outside_the_package(code: types.CodeType) -> types.CodeType:
+    """A copy of `code` that Dynamo does not skip for its file's name, and for which it keeps a cache of its own."""
+    constants = [_outside_the_package(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    return code.replace(co_filename="<shardlang kernel>", co_consts=tuple(constants))
 
 
 # What `torch.distributed.checkpoint` pickles, besides the classes of its `metadata` module.

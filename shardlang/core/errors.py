@@ -77,4 +77,4 @@ def _users_frame(frame: FrameType) -> FrameType:
 def is_library(path: str) -> bool:
     """Whether a source file is shardlang's, PyTorch's or the standard library's."""
     standard = path.startswith(_STANDARD) and "-packages" not in path
-    return standard or path.startswith((*_OURS, "<shardlang", "<frozen", "<attrs"))
+    return standard or path.startswith((*_OURS, "<shardlang", "<frozen", "<attrs", "<eval_with_key"))

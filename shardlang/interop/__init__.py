@@ -1,1 +1,1 @@
-"""Other libraries' objects: DTensors, and Hugging Face configurations."""
+"""Other libraries' objects: DTensors, Hugging Face configurations, and `torch.compile`'s graphs."""

@@ -164,12 +164,16 @@ def untraceable(problem: str, advice: str, error: BaseException | None = None) -
 
 
 class _Mode(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
         self.tracer = tracer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         with profiled(None):
+            if _torch.is_higher_order(op):
+                raise EagerOnlyError(f"it calls {op.name()}, which takes functions as arguments, at {user_line()}")
             if op.namespace in ("prim", "profiler"):
                 return op(*args, **kwargs or {})
             return self.tracer.call(op, args, kwargs or {}, _run)

@@ -114,7 +114,7 @@ class Call:
         return self.named[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.named.get(name, default)
+        return self.named.get(name, default) if isinstance(self.op, _torch.OpOverload) else default
 
     def dim(self, name: str = "dim", ndim: int | None = None) -> int:
         """A dimension argument, counted from the left of the first operand."""

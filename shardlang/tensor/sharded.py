@@ -7,6 +7,7 @@ goes to `dispatch`.
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,6 +77,8 @@ class ShardedTensor(torch.Tensor):
     @property
     def grad(self) -> torch.Tensor | None:
         """Always reduced, and in this tensor's layout."""
+        if _torch.in_dynamo():  # it looks at every input's, and a rank must not communicate because it compiles
+            return _Base.grad.__get__(self)
         return gradients.read(self)
 
     @grad.setter
@@ -155,7 +158,14 @@ class ShardedTensor(torch.Tensor):
         )
         return _unpickle, state
 
-    def __tensor_flatten__(self) -> tuple[list[str], TensorMeta]:
+    @property
+    def __tensor_flatten__(self) -> Callable[[], tuple[list[str], TensorMeta]]:
+        """`nn.Module.to` needs this method. Dynamo would take it as leave to trace the shards, so it finds none."""
+        if _torch.in_dynamo():
+            raise AttributeError("__tensor_flatten__")
+        return self._flatten
+
+    def _flatten(self) -> tuple[list[str], TensorMeta]:
         return [f"_shard_{i}" for i in range(len(refreshed(self._local).shards))], self._local.meta
 
     @staticmethod
