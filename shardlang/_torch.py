@@ -11,16 +11,18 @@ import importlib.util
 import logging
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
@@ -58,6 +60,7 @@ _BINDINGS: dict[Any, Any] = {
     torch.ops.aten.addmm.default: torch.addmm,
 }
 _OWN_HOOK = "shardlang"
+_PACKAGE = os.path.dirname(__file__) + os.sep
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -416,6 +419,13 @@ def in_dynamo() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+class _DynamoThread(threading.local):
+    describes_tensor = False  # true while Dynamo makes a fake tensor for a sharded one
+
+
+DYNAMO_THREAD = _DynamoThread()
+
+
 def dynamo_has_deferred_effects() -> bool:
     """Whether the traced code has changed an object that it did not make. Dynamo does that only after the graph."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -458,25 +468,22 @@ def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
 
 
+@attrs.frozen(kw_only=True)
 class DynamoPatches:
-    """What Dynamo has to know of sharded tensors. `interop/torch_compile.py` explains the design.
+    """What Dynamo has to know of sharded tensors. `interop/torch_compile.py` explains the design."""
 
-    `kind` is their class, and `own_names` are the attributes that a plain tensor lacks or has otherwise.
-    `stand_in(fn)` gives a function with the effect of `fn` on fake tensors, or None if `fn` cannot be in a graph.
-    `prepare(graph, backend)` makes a graph with sharded values ready to run as it is.
-    """
-
-    def __init__(
-        self,
-        kind: type,
-        own_names: Collection[str],
-        constants: tuple[type, ...],
-        stand_in: Callable[[Any], Callable[..., Any] | None],
-        prepare: Callable[[torch.fx.GraphModule, Any], None],
-    ) -> None:
-        self.kind, self.own_names, self.constants = kind, own_names, constants
-        self.stand_in, self.prepare = stand_in, prepare
-        self.package = os.path.dirname(__file__) + os.sep
+    kind: type
+    """The class of sharded tensors."""
+    own_names: Collection[str]
+    """Their attributes that a plain tensor lacks, or that mean something else there."""
+    constants: tuple[type, ...]
+    """Immutable types, whose instances a graph may keep."""
+    stand_in: Callable[[Any], Callable[..., Any] | None]
+    """Gives what a function does to fake tensors, or None if the function cannot be a node of a graph."""
+    prepare: Callable[[torch.fx.GraphModule, Any], None]
+    """Given a graph with sharded values and its backend, makes the graph ready to run as it is."""
+    is_tracing: Callable[[], bool]
+    """Whether `jit` is tracing."""
 
     def install(self) -> None:
         from torch._dynamo import convert_frame, output_graph, trace_rules
@@ -485,7 +492,7 @@ class DynamoPatches:
         def or_else(answer: Any, applies: Callable[[Any], bool]) -> Callable[..., Any]:
             return lambda original, value, *rest: answer if applies(value) else original(value, *rest)
 
-        trace_rules.SKIP_DIRS.append(self.package.replace(os.sep, "/"))
+        trace_rules.SKIP_DIRS.append(_PACKAGE.replace(os.sep, "/"))
         trace_rules._recompile_re()
         _patch(convert_frame.CatchErrorsWrapper, "__call__", self._enter_frame)
         _patch(output_graph.OutputGraph, "call_user_compiler", self._compile_graph)
@@ -503,18 +510,29 @@ class DynamoPatches:
         """Dynamo skips the package's frames, but would still compile each function that they call."""
         from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-        if frame.f_code.co_filename.startswith(self.package):
-            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-        if any(type(mode).__module__.startswith("shardlang.jit") for mode in _get_current_dispatch_mode_stack()):
-            # Dynamo would skip the frame too, but for good, and `flex_attention` cannot work without it.
-            return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
-        return original(wrapper, frame, *args)
+        skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            return ConvertFrameReturn(skip_all)
+        if self._is_sharded_optimizer(frame.f_locals.get("self")):
+            return ConvertFrameReturn(skip_all, apply_to_code=False)
+        result = original(wrapper, frame, *args)
+        if result.guarded_code is None and self.is_tracing():
+            # Under `jit`'s dispatch mode Dynamo skips code, and for good. `flex_attention` could then never run.
+            result.apply_to_code = False
+        return result
+
+    def _is_sharded_optimizer(self, value: Any) -> bool:
+        """Dynamo's own way with optimizers looks for gradients where PyTorch keeps them, and would find none."""
+        groups = vars(value).get("param_groups", ()) if isinstance(value, torch.optim.Optimizer) else ()
+        return any(isinstance(parameter, self.kind) for group in groups for parameter in group["params"])
 
     def _compile_graph(self, original: Any, output: Any, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
         values = [node.meta.get("example_value") for part in parts for node in part.graph.nodes]
         if not any(map(is_marked, tree_leaves(values))):
             return original(output, graph, inputs)
+        if output.export:
+            raise NotImplementedError("torch.export cannot take sharded tensors: export the model before sharding it")
         for part in parts:
             self.prepare(part, output.compiler_fn)
             part.recompile()
@@ -526,10 +544,16 @@ class DynamoPatches:
         from torch._dynamo.source import AttrSource
 
         if isinstance(value, self.kind):
-            variable = builder.wrap_tensor(value)
+            DYNAMO_THREAD.describes_tensor = True
+            try:
+                variable = builder.wrap_tensor(value)
+            finally:
+                DYNAMO_THREAD.describes_tensor = False
             marked(variable.as_proxy().node.meta["example_value"])
             variable.class_type = type(value)
             return variable
+        if self._is_sharded_optimizer(value):
+            _break_graph("An optimizer of sharded parameters reads gradients that may yet have to be reduced.")
         table = next((name for name in _FORWARD_HOOKS if value is getattr(torch.nn.modules.module, name)), None)
         if table and any(map(_is_own_hook, value.values())):  # those of `record` would break the graph at each module
             source = AttrSource(AttrSource(builder.tx.import_source(__name__), "USERS_HOOKS"), table)
@@ -544,14 +568,18 @@ class DynamoPatches:
         return found | {"class_type": self.kind} if is_marked(fake) else found
 
     def _attribute(self, original: Any, variable: Any, tx: Any, name: str) -> Any:
+        from torch._dynamo.variables import GetAttrVariable
+
         fake = variable.as_proxy().node.meta.get("example_value")
         if not is_marked(fake) or name not in self.own_names:
             return original(variable, tx, name)
         if name in ("mesh", "spec", "sharding") and variable.source and not fake._version:
             return original(variable, tx, name)  # of an input that is not yet written to, so a guard can read it
         method = getattr(self.kind, name, None)
-        if _forbids_graph_breaks(tx) and self.stand_in(method):
-            return self._callable(tx, method, variable)
+        if self.stand_in(method):  # Dynamo can resume after a call, and not after the lookup of a method
+            bound = self._callable(tx, method, variable)
+            bound.reconstruct = GetAttrVariable(variable, name).reconstruct
+            return bound
         _break_graph(f"ShardedTensor.{name} needs the real tensor, which a graph does not have while it is traced.")
 
     def _callable(self, tx: Any, fn: Any, *bound: Any) -> Any:
@@ -560,9 +588,11 @@ class DynamoPatches:
         return LambdaVariable(lambda *args, **kwargs: self._call(tx.output, fn, (*bound, *args), kwargs))
 
     def _call(self, output: Any, fn: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Put a call of `fn` in the graph, as one node."""
+        """Break the graph at a call of `fn`; or, where that is an error, make the call one node."""
         from torch._dynamo.variables.builder import wrap_fx_proxy
 
+        if not _forbids_graph_breaks(output.current_tx):
+            _break_graph(f"{fn.__name__} ends a graph, so that plain tensors before and after it can be compiled.")
         stand_in: Any = self.stand_in(fn)
         arguments, tree = tree_flatten(tree_map_only(object, self._argument, (args, kwargs)))
         places = [place for place, argument in enumerate(arguments) if isinstance(argument, torch.fx.Proxy)]
@@ -595,7 +625,7 @@ class DynamoPatches:
 
 
 class _UsersHooks:
-    """PyTorch's tables of hooks for all modules, less shardlang's own. They are attributes, so a guard can read them."""
+    """PyTorch's tables of hooks for all modules, less shardlang's own, as attributes that a guard can read."""
 
     def __getattr__(self, table: str) -> dict[int, Any]:
         if table not in _FORWARD_HOOKS:

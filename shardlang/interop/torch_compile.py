@@ -27,7 +27,7 @@ from shardlang.core.spec import Spec
 from shardlang.ops.flex_attention import ShardedFlexAttention
 from shardlang.runtime import job
 from shardlang.spmd.sharded_op import ShardedOp
-from shardlang.tensor import checks, factories
+from shardlang.tensor import checks, factories, observers
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -40,8 +40,16 @@ def install() -> None:
 
 
 def _patch_dynamo() -> None:
+    patches = _torch.DynamoPatches(
+        kind=ShardedTensor,
+        own_names=_OWN_NAMES,
+        constants=(Mesh, Spec),
+        stand_in=_stand_in,
+        prepare=_prepare,
+        is_tracing=observers.tracing,
+    )
     try:
-        _torch.DynamoPatches(ShardedTensor, _OWN_NAMES, (Mesh, Spec), _stand_in, _prepare).install()
+        patches.install()
     except (ImportError, AttributeError) as error:  # optimizers import Dynamo too, and must go on working
         warnings.warn(f"torch.compile cannot take sharded tensors in torch {torch.__version__}: {error}", stacklevel=2)
 
@@ -79,7 +87,8 @@ def _fake_sharded_op(op: ShardedOp, *args: Any, **kwargs: Any) -> Any:
             f"the compiled function changes Python's state before it calls {op.__name__}, whose body would not see "
             "that: a graph runs first.\n  Make the change after the call, or drop fullgraph=True."
         )
-    return op(*args, **kwargs)
+    with torch.compiler.set_stance("force_eager"):  # a compiled kernel in its body cannot run on fake tensors
+        return op(*args, **kwargs)
 
 
 def _fake_shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | None = None) -> torch.Tensor:

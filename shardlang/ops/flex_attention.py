@@ -106,7 +106,9 @@ def _kernel(mods: Sequence[fx.GraphModule], options: dict, wanted: list[bool], b
 def _empty_results(query: torch.Tensor, value: torch.Tensor, statistics: int) -> list[torch.Tensor]:
     device = query.device.type
     casts = torch.is_autocast_enabled(device) and query.dtype != torch.float64
-    output = query.new_empty(*query.shape[:3], value.shape[3], dtype=torch.get_autocast_dtype(device) if casts else None)
+    output = query.new_empty(
+        *query.shape[:3], value.shape[3], dtype=torch.get_autocast_dtype(device) if casts else None
+    )
     statistic = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
     return [output, *[statistic] * statistics]
 

@@ -77,8 +77,8 @@ class ShardedTensor(torch.Tensor):
     @property
     def grad(self) -> torch.Tensor | None:
         """Always reduced, and in this tensor's layout."""
-        if _torch.in_dynamo():  # it looks at every input's, and a rank must not communicate because it compiles
-            return _Base.grad.__get__(self)
+        if _torch.DYNAMO_THREAD.describes_tensor:  # a rank must not reduce a gradient just because it compiles
+            return None
         return gradients.read(self)
 
     @grad.setter
