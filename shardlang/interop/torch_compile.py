@@ -67,7 +67,8 @@ def _prepare(graph: fx.GraphModule, backend: Any) -> None:
 
 def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
     """Dynamo's own version leaves it to the backend to draw the same random numbers in the second run."""
-    return checkpoint(body, *args, **options | _torch.checkpoint_context(body) | {"use_reentrant": False})
+    options.update(_torch.checkpoint_context(body), use_reentrant=False)
+    return checkpoint(body, *args, **options)
 
 
 def _branch(condition: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Sequence[Any]) -> Any:

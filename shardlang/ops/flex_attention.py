@@ -10,15 +10,17 @@ and each graph is rewritten to look its `b` and `h` up in those.
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import fx
 
 from shardlang import _torch
-from shardlang.rules.call import leaves_of
+from shardlang.rules.call import leaves_of, substitute
 from shardlang.rules.signature import spell
 from shardlang.spmd.sharded_op import ShardedOp, sharded_op
 
@@ -34,7 +36,7 @@ class ShardedFlexAttention:
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._ops: dict[tuple, ShardedOp] = {}
+        self._kernels: dict[tuple[Terms, Terms], Callable[..., Any]] = {}
 
     def attend(
         self,
@@ -54,32 +56,42 @@ class ShardedFlexAttention:
         blocks = [_broadcastable(part, numbers) if isinstance(part, torch.Tensor) else part for part in blocks]
         wanted = [True, *(bool(options.get(name)) for name in _STATISTICS)]
         terms = (_captured_terms(score_mod, score_captures, query), _captured_terms(mask_mod, mask_captures, query))
-        # The output's dimensions lie in memory in the query's order, and a `sharded_op`'s result is contiguous.
-        order = (*sorted(range(3), key=query.stride, reverse=True), 3)
-        if (terms, order) not in self._ops:
+        if terms not in self._kernels:
             mods = (_for_shards(score_mod, terms[0]), _for_shards(mask_mod, terms[1]))
-            kernel = _kernel(mods, options, wanted, self._backend)
-            self._ops[terms, order] = _op(kernel, terms[0] + terms[1], blocks, order, sum(wanted[1:]))
-        results = self._ops[terms, order](query, key, value, numbers, blocks, score_captures, mask_captures, scale)
-        output, *statistics = leaves_of(results, torch.Tensor)
+            self._kernels[terms] = _kernel(mods, options, wanted, self._backend)
+        kernel, arguments = self._kernels[terms], (query, key, value, numbers, blocks, score_captures, mask_captures)
+        outline = substitute(arguments, torch.Tensor, lambda _: ...)  # backward keeps it, so it holds no tensor
+        # The output's dimensions lie in memory in the query's order, and a `sharded_op`'s result is contiguous.
+        order = [*sorted(range(3), key=query.stride, reverse=True), 3]
+
+        def on_shards(*shards: torch.Tensor) -> Sequence[torch.Tensor]:
+            if 0 in shards[0].shape[:2] or isinstance(shards[0], _torch.FakeTensor):  # a kernel needs data
+                output, *statistics = _empty_results(shards[0], shards[2], sum(wanted[1:]))
+            else:
+                given = iter(shards)
+                output, *statistics = kernel(*substitute(outline, EllipsisType, lambda _: next(given)), scale)
+            return output.permute(order), *statistics
+
+        op = _op(_signature(blocks, terms[0] + terms[1], order, sum(wanted[1:])))
+        output, *statistics = leaves_of(op(on_shards, *leaves_of(arguments, torch.Tensor)), torch.Tensor)
         output = output.permute([order.index(dim) for dim in range(4)])
         return output, *(statistics.pop(0) if is_wanted else None for is_wanted in wanted[1:])
 
 
-def _op(kernel: Callable[..., Any], captured: Terms, blocks: list, order: Sequence[int], statistics: int) -> ShardedOp:
-    """`kernel` for sharded tensors, with the dimensions of its output in `order`."""
+def _signature(blocks: list[Any], captured: Terms, order: list[int], statistics: int) -> str:
     inputs: list[Sequence[str]] = [_QUERY, _KEY, _KEY, _BATCH, _HEADS]
     inputs += [[_BATCH, _HEADS, *["_"] * (part.ndim - 2)] for part in leaves_of(blocks, torch.Tensor)]
     inputs += [term for term in captured if term is not None]
-    outputs = [[_QUERY[dim] for dim in order], *[_QUERY[:3]] * statistics]
+    return spell(inputs, [[_QUERY[dim] for dim in order], *[_QUERY[:3]] * statistics])
 
-    @sharded_op(spell(inputs, outputs))
-    def flex_attention(query: Any, key: Any, value: Any, *rest: Any) -> Any:
-        if 0 in query.shape[:2]:  # PyTorch's kernels need a row and a head
-            output, *others = _empty_results(query, value, statistics)
-        else:
-            output, *others = kernel(query, key, value, *rest)
-        return output.permute(order), *others
+
+@functools.cache
+def _op(signature: str) -> ShardedOp:
+    """All graphs share it: the ranks confer at an op's first call, and one of them may compile again by itself."""
+
+    @sharded_op(signature)
+    def flex_attention(on_shards: Callable[..., Any], *shards: torch.Tensor) -> Any:
+        return on_shards(*shards)
 
     return flex_attention
 

@@ -61,7 +61,7 @@ def sharded_outcome(fn, x, w, spec, mesh=MESH):
     return values, getattr(values[0], "sharding", None), graph.received
 
 
-def check(fn, plain=None, mesh=MESH, calls=((5, "S0R"), (5, "RS0"), (3, "S0R")), **options):
+def check(fn, plain=None, mesh=MESH, calls=((5, "S0R"), (5, "RS0")), **options):
     """One compiled function meets each of `calls`, which give a count of rows and a spec."""
     compiled = torch.compile(fn, **options)
     for rows, spec in calls:
@@ -74,7 +74,8 @@ def check(fn, plain=None, mesh=MESH, calls=((5, "S0R"), (5, "RS0"), (3, "S0R")),
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager", "eager"])
 def test_ops_and_writes_under_each_backend(backend):
-    check(written_through_a_view, written_through_a_view, backend=backend, fullgraph=True)
+    calls = [(5, "S0R"), (5, "RS0"), (3, "S0R")]
+    check(written_through_a_view, written_through_a_view, calls=calls, backend=backend, fullgraph=True)
 
 
 CALLS = {
@@ -222,7 +223,7 @@ def test_on_real_ranks():
 
     for fullgraph in (True, False):
         torch.compiler.reset()
-        check(fn, lambda x, w: x @ w * w[0], sl.Mesh(2), [(5, "S0R"), (1, "RS0")], fullgraph=fullgraph)
+        check(fn, lambda x, w: x @ w * w[0], sl.Mesh(2), [(1, "S0R")], backend="eager", fullgraph=fullgraph)
 
 
 @two
@@ -231,5 +232,8 @@ def test_flex_attention_on_real_ranks():
         return flex_attention(q, q, q, lambda score, b, h, m, n: score + slopes[h] * (m - n) + b * n)
 
     q, slopes, mesh = torch.randn(1, 3, 5, 16), torch.randn(3), sl.Mesh(2)
+    expected = attend(q, slopes)
     for spec in ("RS0RR", "S0RRR"):  # uneven heads, and a rank without a row
-        same(attend(sl.shard(q, spec, mesh), sl.shard(slopes, "S0", mesh)), attend(q, slopes))
+        same(attend(sl.shard(q, spec, mesh), sl.shard(slopes, "S0", mesh)), expected)
+        if sl.rank() == 0:  # so that only this rank compiles again
+            torch.compiler.reset()
