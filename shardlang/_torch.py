@@ -462,10 +462,9 @@ def _passing_marks_on(dispatch: Any, op: Any, types: Any, args: tuple = (), kwar
     return result
 
 
-def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Replace a function or a method. `replacement` gets the original before the arguments."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+def _around(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """A function, which can also be a method, that calls `replacement` with `original` before its arguments."""
+    return lambda *args, **kwargs: replacement(original, *args, **kwargs)
 
 
 @attrs.frozen(kw_only=True)
@@ -492,19 +491,26 @@ class DynamoPatches:
         def or_else(answer: Any, applies: Callable[[Any], bool]) -> Callable[..., Any]:
             return lambda original, value, *rest: answer if applies(value) else original(value, *rest)
 
+        getattr_name = "var_getattr" if hasattr(tensor.TensorVariable, "var_getattr") else "tp_getattro_impl"  # 2.14
+        patches: list[tuple[Any, str, Callable[..., Any]]] = [
+            (convert_frame.CatchErrorsWrapper, "__call__", self._enter_frame),
+            (output_graph.OutputGraph, "call_user_compiler", self._compile_graph),
+            (builder.VariableBuilder, "_wrap", self._wrap),
+            (builder, "get_specialized_props", self._properties),
+            (tensor.TensorVariable, getattr_name, self._attribute),
+            # Dynamo is not to simulate `__torch_function__`, since the graph runs on the real tensors.
+            (builder, "infer_subclass_type", or_else(None, lambda value: isinstance(value, self.kind))),
+            # It reads no attribute of a class with `__getattr__`, and would say that the user's own are missing.
+            (tensor, "get_custom_getattr", or_else(None, lambda value: isinstance(value, self.kind))),
+            # This makes it ask the fake tensor, and not the class, for `isinstance(x, nn.Parameter)`.
+            (builtin, "is_traceable_wrapper_subclass", or_else(True, is_marked)),
+        ]
+        # A release that lacks one of these raises here, before anything has changed.
+        ready = [(owner, name, _around(getattr(owner, name), replacement)) for owner, name, replacement in patches]
         trace_rules.SKIP_DIRS.append(_PACKAGE.replace(os.sep, "/"))
         trace_rules._recompile_re()
-        _patch(convert_frame.CatchErrorsWrapper, "__call__", self._enter_frame)
-        _patch(output_graph.OutputGraph, "call_user_compiler", self._compile_graph)
-        _patch(builder.VariableBuilder, "_wrap", self._wrap)
-        _patch(builder, "get_specialized_props", self._properties)
-        _patch(tensor.TensorVariable, "var_getattr", self._attribute)
-        # Dynamo is not to simulate `__torch_function__`, since the graph runs on the real tensors.
-        _patch(builder, "infer_subclass_type", or_else(None, lambda value: isinstance(value, self.kind)))
-        # It reads no attribute of a class with `__getattr__`, and would say that the user's own are missing.
-        _patch(tensor, "get_custom_getattr", or_else(None, lambda value: isinstance(value, self.kind)))
-        # Only so does it ask the fake tensor, and not the class, for `isinstance(x, nn.Parameter)`.
-        _patch(builtin, "is_traceable_wrapper_subclass", or_else(True, is_marked))
+        for owner, name, function in ready:
+            setattr(owner, name, function)
 
     def _enter_frame(self, original: Any, wrapper: Any, frame: Any, *args: Any) -> Any:
         """Dynamo skips the package's frames, but would still compile each function that they call."""
