@@ -63,6 +63,8 @@ def _prepare(graph: fx.GraphModule, backend: Any) -> None:
             node.target = _branch
         elif _torch.is_higher_order(node.target, "flex_attention"):
             node.target = ShardedFlexAttention(backend).attend
+        elif str(node.target) == "aten.shallow_copy_data_":  # `x.data = y`, from torch 2.14 on
+            node.target = _set_data
 
 
 def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
@@ -73,6 +75,11 @@ def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
 
 def _branch(condition: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Sequence[Any]) -> Any:
     return (if_true if condition else if_false)(*operands)
+
+
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    tensor.data = value
+    return tensor
 
 
 def _stand_in(fn: Any) -> Callable[..., Any] | None:

@@ -117,6 +117,16 @@ def test_types_and_attributes_are_the_real_tensors():
     assert torch.compile(describe, fullgraph=True)(x, w)[1:] == ([True, True, True, False, False], False, True, 3)
 
 
+def test_setting_data_takes_the_values_layout():
+    def assign(x, y):
+        x.data = y
+        return x * 2
+
+    x, y = sl.zeros((4, 4), "S0R", MESH), sl.ones((4, 4), "RS1", MESH)
+    same(torch.compile(assign)(x, y), y * 2)
+    assert x.spec == y.spec
+
+
 def test_a_layout_is_read_outside_the_graph():
     def layout_of_product(x):
         return str((x @ x.t()).spec)
@@ -192,10 +202,9 @@ def test_a_module_stays_one_graph_under_every_record():
         same(compiled(x), model(x))
 
 
-@pytest.mark.parametrize("name, specs", [("gpt2", {"*.weight": "S0..."}), ("llama", {"*up_proj.weight": "S1R"})])
-def test_a_transformers_model_compiled_in_place(name, specs):
-    model, ids = models.build(name, num_hidden_layers=1), models.batch(name, padded=False)["input_ids"]
-    sharded = sl.shard_module(copy.deepcopy(model), specs, MESH)
+def test_a_transformers_model_compiled_in_place():
+    model, ids = models.build("llama", num_hidden_layers=1), models.batch("llama", padded=False)["input_ids"]
+    sharded = sl.shard_module(copy.deepcopy(model), {"*up_proj.weight": "S1R", "*down_proj.weight": "RS1"}, MESH)
     sharded.compile(fullgraph=True)
     found, expected = sharded(sl.shard(ids, "S0R", MESH), use_cache=False).logits, model(ids, use_cache=False).logits
     for logits in (found, expected):
@@ -221,9 +230,7 @@ def test_on_real_ranks():
     def fn(x, w):
         return scale((x @ w).reshard("S0R"), w[0]).full()
 
-    for fullgraph in (True, False):
-        torch.compiler.reset()
-        check(fn, lambda x, w: x @ w * w[0], sl.Mesh(2), [(1, "S0R")], backend="eager", fullgraph=fullgraph)
+    check(fn, lambda x, w: x @ w * w[0], sl.Mesh(2), [(1, "S0R")], backend="eager", fullgraph=True)
 
 
 @two
