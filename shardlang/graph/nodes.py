@@ -42,7 +42,7 @@ class Node:
         """Why one of its plans ran."""
         if self.fallback and plan.moves:
             return "no rule: gathered"
-        if self.explicit or any(isinstance(step, CalledCollective) for step in plan.steps):
+        if self.explicit or any(isinstance(step, CalledCollective) and step.asked_for for step in plan.steps):
             return "asked for"
         if self.op == "reduce_gradients":
             return "gradient to its parameter's layout"

@@ -211,11 +211,11 @@ class Program:
             if isinstance(instruction, Reshard | StartBucket):
                 yield from instruction.transfers if isinstance(instruction, StartBucket) else [instruction]
 
-    def collectives(self) -> Iterator[tuple[Compute, Plan]]:
+    def collectives(self, estimates: bool = True) -> Iterator[tuple[Compute, Plan]]:
         """Those that run inside its per-shard functions."""
         for step in self.body:
-            if isinstance(step, Compute) and step.task.joint is not None:
-                yield from ((step, plan) for plan in step.task.joint.plans)
+            if isinstance(step, Compute) and (joint := step.task.joint) and (estimates or not joint.reports_itself):
+                yield from ((step, plan) for plan in joint.plans)
 
     def plans(self) -> list[Plan]:
         return [*(transfer.plan for transfer in self.transfers()), *(plan for _, plan in self.collectives())]

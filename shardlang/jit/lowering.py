@@ -61,12 +61,15 @@ class Lowered:
     def sending_seconds(self) -> float:
         return sum(route.seconds for route in self.plans)
 
-    def recorded(self) -> dict[Node, Node]:
-        """Copies of the nodes whose instructions the passes kept, each with the plans that really run for it."""
+    def recorded(self, estimates: bool = True) -> dict[Node, Node]:
+        """Copies of the nodes whose instructions the passes kept, each with the plans that really run for it.
+
+        Without `estimates`, it leaves out the collectives whose sizes depend on the data.
+        """
         kept = {step.node for step in self.program.body}
         copies = {node: attrs.evolve(node, plans=[]) for node in self.nodes if node in kept}
         moves = [(transfer, transfer.plan) for transfer in self.program.transfers()]
-        for step, route in (*moves, *self.program.collectives()):
+        for step, route in (*moves, *self.program.collectives(estimates)):
             if route.communicates and step.node is not None:
                 copies[step.node].plans.append(route)
         return copies

@@ -43,7 +43,7 @@ class _Stage:
     """One program, ready to run."""
 
     def __init__(self, lowered: Lowered, compiler: Any, inputs: Sequence[Value] = ()) -> None:
-        self.nodes, self.program = relinked(lowered.recorded()), overlap(lowered.program)
+        self.nodes, self.program = relinked(lowered.recorded(estimates=False)), overlap(lowered.program)
         self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}

@@ -105,6 +105,11 @@ class CalledCollective(Step):
 
     pattern: Pattern = attrs.field(kw_only=True)
     shares: tuple[Share, ...] = attrs.field(kw_only=True)  # by position
+    asked_for: bool = attrs.field(kw_only=True)  # whether the user wrote it
+
+    @property
+    def moves(self) -> bool:
+        return not self.asked_for and (self.pattern.join is not None or self.pattern.pairs is not None)
 
     @property
     def kind(self) -> str:
@@ -204,9 +209,11 @@ class CalledCollective(Step):
 
 
 @functools.lru_cache(maxsize=4096)
-def collective_step(mesh: Mesh, pattern: Pattern, dtype: torch.dtype, shares: tuple[Share, ...]) -> CalledCollective:
+def collective_step(
+    mesh: Mesh, pattern: Pattern, dtype: torch.dtype, shares: tuple[Share, ...], asked_for: bool = True
+) -> CalledCollective:
     """Raises if the ranks' shapes do not fit together."""
-    layout = Layout.whole(shares[0].shape, mesh, dtype)
-    step = CalledCollective(layout, layout, tuple(sorted(pattern.axes)), pattern=pattern, shares=shares)
+    layout, axes = Layout.whole(shares[0].shape, mesh, dtype), tuple(sorted(pattern.axes))
+    step = CalledCollective(layout, layout, axes, pattern=pattern, shares=shares, asked_for=asked_for)
     step.result_shape(0)
     return step

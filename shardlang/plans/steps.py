@@ -29,6 +29,11 @@ class Step:
     def kind(self) -> str:
         return type(self).__name__
 
+    @property
+    def moves(self) -> bool:
+        """Whether it sends data other than to reduce it."""
+        return False
+
     def elements(self) -> np.ndarray:
         """The elements that each rank receives, as an array of the target mesh's shape."""
         return np.zeros(self.dst.mesh.shape, dtype=np.int64)
@@ -70,6 +75,10 @@ class Exchange(Step):
     @functools.cached_property
     def route(self) -> Route:
         return Route(self.src, self.dst, self.shift, self.mirrored)
+
+    @property
+    def moves(self) -> bool:
+        return self.communicates
 
     def elements(self) -> np.ndarray:
         return self.route.lacking
@@ -161,7 +170,7 @@ class Plan:
     @functools.cached_property
     def moves(self) -> bool:
         """Whether it sends more than it takes to finish a pending reduction."""
-        return any(isinstance(step, Exchange) and step.communicates for step in self.steps)
+        return any(step.moves for step in self.steps)
 
     @functools.cached_property
     def title(self) -> str:

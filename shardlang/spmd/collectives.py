@@ -261,7 +261,7 @@ def communicate(rank: Rank, pattern: Pattern, x: Tensor, pieces: Lengths | None 
 def _communicate(rank: Rank, call: _Call, x: Tensor) -> Tensor:
     pattern = call.pattern
     if not pattern.axes:
-        return torch.zeros_like(x) if pattern.pairs == () else x.clone()
+        return x.masked_fill(x.new_ones((), dtype=torch.bool), 0) if pattern.pairs == () else x.clone()
     _prepare(rank, pattern)
     if rank.is_stand_in:
         x = torch.full_like(x, identity(pattern.reduction, x.dtype))
@@ -294,7 +294,7 @@ def _run(call: _Call, x: Tensor) -> Tensor:
 
     def settle(rows: list[Any]) -> tuple[_Outcome, bool]:
         shapes, cuts, needs, zeros, proofs = zip(*rows, strict=True)
-        step = collective_step(mesh, pattern, x.dtype, tuple(map(Share, shapes, cuts)))
+        step = collective_step(mesh, pattern, x.dtype, tuple(map(Share, shapes, cuts)), rank.team.is_users)
         replicated = all(proof and proof == proofs[step.group(p)[0]] for p, proof in enumerate(proofs))
         return _Outcome(step, any(needs), all(zeros)), replicated
 

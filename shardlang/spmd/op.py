@@ -64,7 +64,7 @@ def run(work: Work, tensors: Sequence[Tensor], needs: tuple[bool, ...] | None = 
     """The work's results, below autograd. With `needs`, a tape follows them."""
     job = Job(work, len(tensors), needs)
     op = work.body.primitive() if work is work.body else primitive(work.name)
-    captured = _captured(op, job, tensors) if observers.tracing() and work.body.is_mapped else []
+    captured = _captured(op, job, tensors) if observers.tracing() and work.body.is_mapped and work.body.is_users else []
     return op(job, *tensors, *captured) or ()
 
 
@@ -321,7 +321,7 @@ def _must_check(run: Run, is_first_draw: bool) -> bool:
     """Whether to compare the replicas of the results. Random numbers are the likeliest way for them to differ."""
     work = run.job.work
     is_cheap = isinstance(run.transport, Simulated) or is_first_draw or environment.check_everything()
-    return work.body.is_mapped and work.returns_results and is_cheap
+    return work.body.is_mapped and work.body.is_users and work.returns_results and is_cheap
 
 
 class _Planned(JointCall):
@@ -341,8 +341,12 @@ class _Planned(JointCall):
         return traced is not None and (traced.forward or traced).replays
 
     @property
+    def reports_itself(self) -> bool:
+        return self._traced is None or self._run.job.work.body.needs_data
+
+    @property
     def may_give_up(self) -> bool:
-        return not self._replays
+        return not self._replays and self._run.job.work.body.is_users
 
     def _recordings(self) -> list[Any]:
         return list(self._traced.recordings.values()) if self._traced else []
@@ -361,7 +365,7 @@ class _Planned(JointCall):
         metas = [meta.on(run.transport) for meta in self._metas]
         if self._replays:
             columns = self._replay(run, operands)
-        elif self._traced is None:  # the program does not know its collectives, so the observers hear of them now
+        elif self.reports_itself:  # the program does not know its collectives, so the observers hear of them now
             op = primitive(run.job.work.name)
             columns = observers.through(
                 lambda *_: self._call(run, operands, key, metas, observers.active()), op, (), {}

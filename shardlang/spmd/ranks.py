@@ -142,6 +142,7 @@ class Team:
         self.positions = transport.positions(mesh)
         self.drew = False  # whether any rank drew random numbers
         self.communicated = False
+        self.is_users = True  # whether the user wrote its collectives
         self._failure: BaseException | None = None
         self._threads: dict[int, _RankThread] = {}
 

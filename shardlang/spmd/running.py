@@ -136,6 +136,7 @@ class Run(NamedTuple):
     def in_team(self, team: Team, fn: Callable[[Rank], Any], history: int = 0) -> list[Any]:
         """`fn` on each rank, in the modes that the job needs."""
         work, placed = self.job.work, self.placed
+        team.is_users = work.body.is_users
         resolve = functools.partial(work.body.resolve, placed.of_body)
         with _torch.forward_mode() if work.takes_tangents else contextlib.nullcontext():
             # Replicas that repeat each other's work on a GPU must come to the same bits.

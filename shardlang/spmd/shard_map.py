@@ -34,6 +34,7 @@ from shardlang.tensor.wrappers import innermost, visible_meta
 
 Tensor = torch.Tensor
 _MISSING: Any = object()
+TENSOR = object()
 
 
 def shard_map(fn: Any = _MISSING, in_specs: Any = _MISSING, out_specs: Any = _MISSING, mesh: Mesh | None = None) -> Any:
@@ -82,8 +83,8 @@ class ShardMap:
         rows = specs_for_leaves(self.in_specs if one_for_each else (self.in_specs,), args, "in_specs")
         given = [(path, leaf, "..." if spec is None else spec) for path, leaf, spec in rows if isinstance(leaf, Tensor)]
         tensors, layouts = self._operands(name, given)
-        constants = [_MISSING if isinstance(leaf, Tensor) else leaf for _, leaf, _ in rows]
-        arguments = _Arguments(constants, _torch.tree_flatten(args)[1], kwargs)
+        constants = [TENSOR if isinstance(leaf, Tensor) else leaf for _, leaf, _ in rows]
+        arguments = Arguments(constants, _torch.tree_flatten(args)[1], kwargs)
         call = MapCall(name, self._fn, arguments, layouts, self.out_specs, tensors[0].device)
         made = op.apply(call, tensors)
         returned = call.returned
@@ -122,8 +123,8 @@ class ShardMap:
         return f"shard_map({self.__name__}, {self.in_specs!r}, {self.out_specs!r})"
 
 
-class _Arguments(NamedTuple):
-    leaves: list[Any]  # `_MISSING` where a tensor goes
+class Arguments(NamedTuple):
+    leaves: list[Any]  # with `TENSOR` where a tensor goes
     tree: Any
     kwargs: dict[str, Any]
 
@@ -172,7 +173,7 @@ class MapCall(Body):
         self,
         name: str,
         fn: Callable[..., Any],
-        arguments: _Arguments,
+        arguments: Arguments,
         layouts: Sequence[Layout],
         out_specs: Any,
         device: torch.device,
@@ -227,7 +228,7 @@ class MapCall(Body):
             # Autograd allows no write to a leaf, and the caller's tensor need not be one.
             given = [_torch.untracked_view(shard) if shard.requires_grad else shard for shard in shards]
             histories, written, remaining = [tensor.grad_fn for tensor in given], set[int](), iter(given)
-            leaves = [next(remaining) if leaf is _MISSING else leaf for leaf in self.arguments.leaves]
+            leaves = [next(remaining) if leaf is TENSOR else leaf for leaf in self.arguments.leaves]
             transforms = len(_torch.transforms())
             with (
                 BeforeWrites(list(map(innermost, given)), written.add),

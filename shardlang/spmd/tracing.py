@@ -52,7 +52,7 @@ class Traced:
         self.varying: set[int] = set()  # the axes along which no rank stands for another
         self.run_until_ranks_are_apart()
         # What draws is not replayed, since a recording does not show how the generators were seeded or rewound.
-        self.replays = job.work.body.is_mapped and not self.draws
+        self.replays = job.work.body.is_mapped and not (self.draws or job.work.body.needs_data or self._uncaptured)
         if forward is not None:
             forward.replays &= self.replays
 
@@ -77,6 +77,11 @@ class Traced:
     @property
     def draws(self) -> bool:
         return self._drew or any(recording.draws for recording in self.recordings.values())
+
+    @property
+    def _uncaptured(self) -> bool:
+        """Whether it closes over tensors that a program is not given, as only the user's functions are asked."""
+        return bool(self.captured) and not self.job.work.body.is_users
 
     @functools.cached_property
     def captured(self) -> list[Tensor]:

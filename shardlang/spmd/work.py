@@ -79,6 +79,8 @@ class Body(Work):
 
     agrees = True  # whether the ranks compare at its start and its end
     is_mapped = False  # whether specs place it. Then its results have any shape, and may depend on any mesh axis.
+    is_users = True  # if not, its collectives are moves that nobody asked for, and its results are trusted
+    needs_data = False  # whether its run without data only estimates what it sends
     written: Sequence[int] = ()  # the operands whose shards it writes to
     latest: tuple[Cuts, int | None] | None = None  # the cuts and the random key of its run with data
 

@@ -82,6 +82,10 @@ class JointCall(Protocol):
         """Its collectives, as far as they are known without data."""
 
     @property
+    def reports_itself(self) -> bool:
+        """Whether only the data tells what it sends. It then tells the observers when it runs."""
+
+    @property
     def may_give_up(self) -> bool:
         """Whether it may find, with data, that the program does not fit, and raise `EagerOnlyError`."""
 
