@@ -279,6 +279,17 @@ def without_dead_wrappers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_of_outer_transform(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` belongs to a transform, or to forward mode, that is running but that this code is below."""
+    tensor = without_dead_wrappers(tensor)
+    if is_wrapper(tensor):
+        return _functorch.maybe_get_level(tensor) > len(transforms())
+    if in_transform() or not in_forward_mode() or is_faking() or is_below_autograd():
+        return False
+    with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def requires_grad_at_any_level(tensor: torch.Tensor) -> bool:
     while not tensor.requires_grad and is_wrapper(tensor):
         tensor = _functorch.get_unwrapped(tensor)

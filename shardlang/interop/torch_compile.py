@@ -27,7 +27,7 @@ from shardlang.core.spec import Spec
 from shardlang.ops.flex_attention import ShardedFlexAttention
 from shardlang.runtime import job
 from shardlang.spmd.sharded_op import ShardedOp
-from shardlang.tensor import checks, factories, observers
+from shardlang.tensor import checks, factories, observers, resharding
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -103,6 +103,10 @@ def _fake_shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: i
     return _torch.marked(tensor.to(checks.transport(mesh).device(mesh) or tensor.device, copy=True))
 
 
+def _each_sharded(tree: Any, fn: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return _torch.tree_map_only(torch.Tensor, lambda tensor: fn(tensor) if _torch.is_marked(tensor) else tensor, tree)
+
+
 def _fake_factory(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) -> torch.Tensor:
     device = options.pop("device", None) or ("cpu" if options.get("pin_memory") else job.device(mesh))
     options.pop("generator", None)
@@ -117,6 +121,8 @@ def _fake_full(shape: Sequence[int], value: complex, spec: Spec | str, mesh: Mes
 _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     shard: _fake_shard,
     ShardedTensor.reshard: lambda tensor, spec: tensor.clone(),
+    resharding.reshard: lambda tree, spec: _each_sharded(tree, torch.Tensor.clone),
+    resharding.unshard: lambda tree: _each_sharded(tree, lambda tensor: _torch.unmarked(tensor.clone())),
     ShardedTensor.full: lambda tensor: _torch.unmarked(tensor.clone()),
     factories.full: _fake_full,
     **dict.fromkeys([factories.empty, factories.zeros, factories.ones, factories.rand, factories.randn], _fake_factory),

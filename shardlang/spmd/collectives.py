@@ -265,10 +265,19 @@ def _communicate(rank: Rank, call: _Call, x: Tensor) -> Tensor:
     _prepare(rank, pattern)
     if rank.is_stand_in:
         x = torch.full_like(x, identity(pattern.reduction, x.dtype))
-    result, join = _apply(call, x, rank.anchor)
+    result, join = _apply(call, _batched_alike(rank, pattern, x) if rank.batches else x, rank.anchor)
     if rank.anchor is not None:
         rank.joins[call.outcome] = join
     return result
+
+
+def _batched_alike(rank: Rank, pattern: Pattern, x: Tensor) -> Tensor:
+    """`x`, with each batch that it has on any rank. One that sends a constant, such as zeros, would have none."""
+    own = {level for level in _torch.unwrapped(x)[1] if level in rank.batches}
+    levels = rank.agree(pattern.text(rank.team.mesh), tuple(own), lambda rows: set().union(*rows))
+    for level in levels - own:
+        x = torch.where(rank.batches[level], x, x)
+    return x
 
 
 def _prepare(rank: Rank, pattern: Pattern) -> None:
@@ -333,7 +342,7 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-        ctx.call, x, _ = inputs
+        ctx.call, x, ctx.anchor = inputs
         ctx.given, ctx.made = (x.shape, x.dtype, x.device), (output[0].shape, x.dtype, x.device)
         ctx.set_materialize_grads(False)
         if ctx.call.pattern.reduction != "sum":
@@ -368,9 +377,13 @@ class _Collective(torch.autograd.Function):
             return None, None
         call = _Call(attrs.evolve(pattern, reduction="sum"), ctx.call.pieces, is_zero=tangent is None)
         tangent = _zeros(*ctx.given) if tangent is None else tangent
-        if pattern.reduction != "sum":
-            tangent = tangent * share_of_extreme(rank, pattern.axes, *ctx.saved_tensors)
-        return _communicate(rank, call, tangent), torch.empty(0, device="cpu")
+        outer, rank.anchor = rank.anchor, ctx.anchor  # as this level of the transforms sees it
+        try:
+            if pattern.reduction != "sum":
+                tangent = tangent * share_of_extreme(rank, pattern.axes, *ctx.saved_tensors)
+            return _communicate(rank, call, tangent), torch.empty(0, device="cpu")
+        finally:
+            rank.anchor = outer
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, call: _Call, x: Tensor, anchor: Tensor | None) -> Any:

@@ -325,8 +325,17 @@ class Batched(_Derived):
             pairs = zip(shards, self.batched, strict=True)
             shards = [s.new_ones(1, *s.shape[1:]) if is_batched else s for s, is_batched in pairs]
         in_dims = tuple(0 if is_batched else None for is_batched in self.batched)
-        mapped = torch.vmap(lambda *sample: list(self.inner.on(rank, inner, sample)), in_dims, 0, self.randomness)
-        return [result if size else result.detach()[:0] for result in mapped(*shards)]
+
+        def for_one(marker: Tensor, *sample: Tensor) -> list[Tensor]:
+            outer, rank.batches = rank.batches, rank.batches | {len(_torch.transforms()): marker}
+            try:
+                return list(self.inner.on(rank, inner, sample))
+            finally:
+                rank.batches = outer
+
+        markers = torch.ones(max(size, 1), dtype=torch.bool, device=rank.team.device)
+        results = torch.vmap(for_one, (0, *in_dims), 0, self.randomness)(markers, *shards)
+        return [result if size else result.detach()[:0] for result in results]
 
 
 def _sample(operand: Operand, is_batched: bool, taken: Sequence[int]) -> Operand:

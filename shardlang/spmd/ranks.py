@@ -55,6 +55,7 @@ class Rank:
         self.replication = Replication()
         self.pullback: Any = None  # the graph of the call that is being differentiated, if it was kept
         self.keeps_graph = True
+        self.batches: dict[int, torch.Tensor] = {}  # for each `vmap` around the function, by level: a batch of True
 
     def axes(self, axis: Any) -> tuple[int, ...]:
         """The mesh axes that `axis` names, less those of size 1."""

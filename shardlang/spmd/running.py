@@ -25,7 +25,7 @@ from shardlang.runtime.transport import Shards, Transport
 from shardlang.spmd.derived import Pullback, linearized
 from shardlang.spmd.random_streams import RandomStreams
 from shardlang.spmd.ranks import Rank, Team, UnexpectedMeeting
-from shardlang.spmd.work import Placed, Work
+from shardlang.spmd.work import Placed, Work, hidden_parameter_error
 from shardlang.tensor import observers
 from shardlang.tensor.actions import Opaque
 from shardlang.tensor.replicas import deterministically
@@ -56,7 +56,10 @@ def tape_of(shard: Tensor) -> Tape | None:
 
 
 def tape_shard(tape: Tape, device: torch.device) -> Tensor:
-    shard = torch.empty(0, dtype=torch.uint8, device=device)
+    return _attach(torch.empty(0, dtype=torch.uint8, device=device), tape)
+
+
+def _attach(shard: Tensor, tape: Tape) -> Tensor:
     shard.untyped_storage()._shardlang_tape = tape  # type: ignore[attr-defined]
     return shard
 
@@ -112,14 +115,6 @@ def _refuse_hidden_parameters(work: Work, results: Sequence[Tensor], given: set[
             raise hidden_parameter_error(work.body.name)
 
 
-def hidden_parameter_error(name: str) -> ShardingError:
-    return ShardingError(
-        f"{name} reads a tensor that needs a gradient: make that an operand.\n"
-        "  Pass a module's parameters as an argument, for torch.func.functional_call. If the function made that "
-        "tensor itself, detach what it returns."
-    )
-
-
 class Run(NamedTuple):
     """Where a job runs."""
 
@@ -154,7 +149,7 @@ class Run(NamedTuple):
             key = tapes[0].key if tapes[0] else body.latest and body.latest[1]
         if graphs[0] is None:
             operands = self.with_copies(operands)
-        mesh, keeps_graph = self.placed.inputs[0].mesh, _torch.keeps_graph()
+        mesh, keeps_graph = self.placed.inputs[0].mesh, _torch.keeps_graph() or job.needs is not None
 
         def on_own_shards(rank: Rank) -> Any:
             i, rank.keeps_graph = rank.team.positions.index(rank.position), keeps_graph
@@ -173,6 +168,9 @@ class Run(NamedTuple):
                 body.expect_meetings()
         if team.drew or team.communicated:
             body.expect_meetings()
+        if graphs[0] is not None and not keeps_graph:  # another level of `torch.func` may yet come for this tape
+            for shard in operands[job.count - 1]:
+                _attach(shard, Tape(None, key))
         key = streams.key if streams and team.drew else key
         columns = [list(column) for column in zip(*(results for results, _ in rows), strict=True)]
         if job.needs is not None:

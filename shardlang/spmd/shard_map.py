@@ -24,7 +24,6 @@ from shardlang.runtime.transport import NO_DATA
 from shardlang.spmd import op
 from shardlang.spmd.collectives import communicate, mesh_axes
 from shardlang.spmd.ranks import Rank, current_rank
-from shardlang.spmd.running import hidden_parameter_error
 from shardlang.spmd.work import Body, Hints, Placed
 from shardlang.spmd.writes import BeforeWrites
 from shardlang.tensor import observers, placing
@@ -229,18 +228,17 @@ class MapCall(Body):
             given = [_torch.untracked_view(shard) if shard.requires_grad else shard for shard in shards]
             histories, written, remaining = [tensor.grad_fn for tensor in given], set[int](), iter(given)
             leaves = [next(remaining) if leaf is TENSOR else leaf for leaf in self.arguments.leaves]
-            transforms = len(_torch.transforms())
             with (
                 BeforeWrites(list(map(innermost, given)), written.add),
                 observers.observing(_NoShardedOps(self.name), alone=True),
             ):
                 value = self.fn(*_torch.tree_unflatten(leaves, self.arguments.tree), **self.arguments.kwargs)
             rows = specs_for_leaves(self.out_specs, value, "out_specs")
-            results = [self._as_result(path, leaf, transforms) for path, leaf, _ in rows if leaf is not None]
+            results = [self._as_result(path, leaf) for path, leaf, _ in rows if leaf is not None]
             report = _Report(
                 zlib.crc32(repr([(path, leaf is None) for path, leaf, _ in rows]).encode()),
-                tuple((tuple(x.shape), str(x.dtype).removeprefix("torch."), x.requires_grad) for x in results),
-                tuple((i, given[i].grad_fn is not histories[i], given[i].requires_grad) for i in sorted(written)),
+                tuple((tuple(x.shape), str(x.dtype).removeprefix("torch."), _may_need_grad(x)) for x in results),
+                tuple((i, given[i].grad_fn is not histories[i], _may_need_grad(given[i])) for i in sorted(written)),
                 tuple(sorted(rank.used)),
             )
             shapes = rank.agree_on_return(tuple(report), functools.partial(self._settle, value, rows))
@@ -248,7 +246,7 @@ class MapCall(Body):
             pairs = zip(results, self.returned.layouts, shapes, strict=False)
             return [*(_rebalanced(rank, *row) for row in pairs), *(given[i] for i in self.written)]
 
-    def _as_result(self, path: str, leaf: Any, transforms: int) -> Tensor:
+    def _as_result(self, path: str, leaf: Any) -> Tensor:
         if isinstance(leaf, int | float | complex):
             return torch.tensor(leaf, device=self.device)
         if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
@@ -256,8 +254,6 @@ class MapCall(Body):
             raise ShardingError(f"{self.name} returned a {kind} as result{path}: return dense tensors or numbers")
         if isinstance(innermost(leaf), ShardedTensor):
             raise ShardingError(f"{self.name} returned a sharded tensor that it was not given: make that an argument")
-        if _torch.is_wrapper(leaf) and not transforms:
-            raise hidden_parameter_error(self.name)
         return leaf.to(self.device)
 
     def _settle(self, value: Any, rows: list[tuple[str, Any, Any]], told: list[Any]) -> list[list[Shape]]:
@@ -319,6 +315,11 @@ class MapCall(Body):
                     f'is not cut as its spec "{spec}" cuts dimension {dim}', "Strided shards must fit exactly."
                 )
         return layout
+
+
+def _may_need_grad(tensor: Tensor) -> bool:
+    """Under `vmap`, nothing shows what a `grad` around the call is going to ask for."""
+    return tensor.requires_grad or _torch.in_transform()
 
 
 def _rebalanced(rank: Rank, shard: Tensor, layout: Layout, shapes: Sequence[Shape]) -> Tensor:

@@ -122,6 +122,10 @@ class ShardedOp:
             self._undo()
             self._undo = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What it has learned belongs to this process's meshes, and so does an override."""
+        return vars(self) | {"_variants": {}, "_undo": None}
+
     def __enter__(self) -> ShardedOp:
         return self
 

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
+from torch.overrides import TorchFunctionMode
 
+from shardlang import _torch
 from shardlang.core import cuts as cutting
 from shardlang.core.cuts import Cut
+from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.layout import Layout
-from shardlang.rules.call import Operand
+from shardlang.rules.call import Operand, leaves_of
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.traits import Phase
 from shardlang.spmd.ranks import Rank
@@ -87,6 +90,7 @@ class Body(Work):
     def __init__(self, name: str, fn: Callable[..., Any], device: str) -> None:
         super().__init__()
         self.name, self.fn, self.grad_enabled = name, fn, torch.is_grad_enabled()
+        self.is_transformed = _torch.in_transform() or _torch.in_forward_mode()
         casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         self.autocast = (device, torch.get_autocast_dtype(device)) if casting else None
 
@@ -97,7 +101,8 @@ class Body(Work):
     @contextlib.contextmanager
     def callers_modes(self) -> Iterator[None]:
         casting = torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext()
-        with casting, torch.set_grad_enabled(self.grad_enabled or torch.is_grad_enabled()):
+        guard = _NoCapturedDerivatives(self.name) if self.is_transformed else contextlib.nullcontext()
+        with casting, guard, torch.set_grad_enabled(self.grad_enabled or torch.is_grad_enabled()):
             yield
 
     def primitive(self) -> Any:
@@ -119,6 +124,30 @@ class Body(Work):
 
     def describe_result(self, index: int) -> str:
         return f"result {index}"
+
+
+def hidden_parameter_error(name: str) -> ShardingError:
+    return ShardingError(
+        f"{name} reads a tensor that needs a gradient: make that an operand.\n"
+        "  Pass a module's parameters as an argument, for torch.func.functional_call. If the function made that "
+        "tensor itself, detach what it returns."
+    )
+
+
+class _NoCapturedDerivatives(TorchFunctionMode):
+    """The function runs below the transforms around it, which would not see it use a tensor that it closes over."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def __torch_function__(self, fn: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if any(map(_torch.is_of_outer_transform, leaves_of((args, kwargs), torch.Tensor))):
+            raise ShardingError(
+                f"{self.name} closes over a tensor that needs a gradient, has a tangent or is mapped by vmap, at "
+                f"{user_line()}: pass it as an argument."
+            )
+        return fn(*args, **kwargs or {})
 
 
 def fitted(model: Layout, shape: Sequence[int], dtype: torch.dtype) -> Layout:

@@ -85,12 +85,13 @@ def test_a_recomputed_op_is_recorded_under_its_own_module(reentrant):
 
 
 @pytest.mark.parametrize("draw", [torch.rand_like, lambda x: F.dropout(x, 0.5)])
-def test_a_custom_op_that_draws_on_the_device_is_refused(draw):
-    op = sl.sharded_op("b -> b")(lambda x, noisy: x + draw(x) if noisy else x + 1)
-    x = sl.ones((4,), "S0", MESH)
-    exact(op(x, False), torch.full((4,), 2.0))
-    with pytest.raises(sl.ShardingError, match="draws random numbers"):
-        op(x, True)
+def test_a_custom_op_that_draws_on_the_device_is_seeded_by_shard(draw):
+    noisy, x = [], sl.ones((256,), "S0", sl.Mesh((2, 2)))
+    op = sl.sharded_op("b -> b")(lambda x: x + draw(x) if noisy else x + 1)
+    exact(op(x), torch.full((256,), 2.0))
+    noisy.append(True)
+    first, replica, other, _ = op(x).shards
+    assert torch.equal(first, replica) and not torch.equal(first, other)
 
 
 def test_a_kernel_that_draws_for_itself_is_seeded_alike_on_replicas():

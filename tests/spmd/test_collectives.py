@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from helpers import same
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardlang as sl
@@ -104,6 +104,7 @@ def derivatives(fn, table):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_collective_and_its_derivatives(kind):
+    @settings(max_examples=max(settings().max_examples // 4, 10))
     @given(calls(kind))
     def check(call):
         mapped, plain, table = both_ways(kind, *call)

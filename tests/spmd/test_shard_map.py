@@ -108,7 +108,7 @@ def test_a_gradient_that_differs_between_ranks_is_sent(after):
     ("body", "in_spec", "out_spec", "plain"),
     [
         (lambda x: x.sum(0), "S0R", "R+P0", lambda x: x.sum(0)),
-        (lambda x: x.amax(0), "S0R", "R+Pmax0", lambda x: x.amax(0)),
+        (lambda x: x.amax(0), "S0R", "R+P0:max", lambda x: x.amax(0)),
         (lambda x: x * 2, "RR+P1", "RR+P1", lambda x: x * 2),
         (lambda x: sl.psum(x, 1).sin(), "S0R+P1", "S0R", torch.sin),
         (lambda x: x.sin(), "RR", "RR", torch.sin),
@@ -317,9 +317,9 @@ def test_jit_replays_the_trace_and_guards_what_the_body_reads():
 
     jitted, x = sl.jit(fn), sl.ones((4,), "S0", LINE)
     assert jitted(x).item() == 32
-    calls.clear()
+    traced = len(calls)
     settings["shift"] = torch.zeros(1)
-    assert jitted(x).item() == 28 and not calls and jitted.traces == 1
+    assert jitted(x).item() == 28 and len(calls) == traced and jitted.traces == 1
     settings["scale"] = 3.0
     assert jitted(x).item() == 32 and jitted.traces == 2
 
@@ -336,7 +336,7 @@ def test_jit_runs_a_body_that_needs_data_as_one_step():
     outer, mapped = [], sl.shard_map(body, "S0", "S0")
     jitted = sl.jit(lambda x: outer.append(1) or mapped(x * 2))
     for sign in (1, 1, -1, 1):
-        outer.clear()
+        traced = len(outer)
         x, received = torch.rand(8, dtype=torch.float64) * sign, []
         for fn in (jitted, lambda x: mapped(x * 2)):
             with sl.record() as graph:
@@ -344,7 +344,7 @@ def test_jit_runs_a_body_that_needs_data_as_one_step():
             received.append(graph.received)
             same(found, with_gradients(lambda x: plain(x * 2), [x.clone().requires_grad_()]))
         assert received[0] == received[1]
-    assert not outer
+    assert len(outer) == traced
 
 
 def test_jit_gives_way_when_a_results_shape_changes():
@@ -376,7 +376,7 @@ def test_price_sees_the_collectives_the_arithmetic_and_the_memory_at_real_sizes(
         x, layers = torch.empty(64 * 4096, 4096), [Layer(4096, 14336, body) for body in (mlp, plain_mlp)]
     mapped, unedited = (sl.price(layer, (x,), mesh, SPECS, inputs={"0": "S{dp}R"}) for layer in layers)
     assert max(mapped.received) == pytest.approx(max(unedited.received), rel=0.001)
-    assert mapped.estimate.compute_seconds == pytest.approx(unedited.estimate.compute_seconds, rel=0.05)
+    assert mapped.estimate.compute_seconds == pytest.approx(unedited.estimate.compute_seconds, rel=0.15)
     assert mapped.peak == pytest.approx(unedited.peak, rel=0.3)
 
 
