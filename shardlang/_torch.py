@@ -248,10 +248,33 @@ def forward_mode() -> Iterator[None]:
             module.JVP_NESTING -= 1
 
 
+@contextlib.contextmanager
+def around_functional_calls(around: Callable[[torch.nn.Module], contextlib.AbstractContextManager]) -> Iterator[None]:
+    """In this block, `torch.func.functional_call` enters `around(module)` before it swaps the module's tensors."""
+    stateless: Any = torch.nn.utils.stateless
+    original = stateless._reparametrize_module
+
+    @contextlib.contextmanager
+    def reparametrized(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with around(module), original(module, *args, **kwargs):
+            yield
+
+    stateless._reparametrize_module = reparametrized
+    try:
+        yield
+    finally:
+        stateless._reparametrize_module = original
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a module and those inside it keep their parameters and buffers."""
+    return [table for inner in module.modules() for table in (inner._parameters, inner._buffers)]
+
+
 def fake_mode() -> FakeTensorMode:
     """The fake mode that is on, or else a new one."""
     current = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return current or FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)  # type: ignore[return-value]
+    return current or FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 @contextlib.contextmanager
@@ -301,7 +324,7 @@ def saved_constants(node: Any) -> list[Any] | None:
     if not node.name().rstrip("0123456789").endswith("Backward") or function_of(node) or "::" in node.name():
         return None
     found = [node.name()]
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         try:
             if any(getattr(raw, "unpack_hook", None) for raw in tree_leaves(getattr(node, f"_raw{name}", None))):
                 return None  # reading it might run a checkpoint again

@@ -1,1 +1,1 @@
-"""Code that users write for one shard: `sharded_op` and `register_rule`."""
+"""Code that is written for one shard: the collectives, `shard_map`, `sharded_op` and `register_rule`."""

@@ -106,7 +106,8 @@ class UserCall(Body):
 
     def resolve(self, placed: Placed, axis: Any) -> tuple[int, ...]:
         """An index stands for the axes that split it. A mesh axis that splits no index has only replicas."""
-        mesh, indices, found = placed.inputs[0].mesh, self.op.rule.signature.indices - {"..."}, []
+        mesh, indices = placed.inputs[0].mesh, self.op.rule.signature.indices - {"..."}
+        found: list[int] = []
         for name in axis if isinstance(axis, tuple | list) else (axis,):
             if name in indices and name not in (mesh.names or ()):
                 found += cutting.axes_of(dict(placed.cuts).get(name, ()))

@@ -197,7 +197,7 @@ def _forward_run(work: Work, placed: Placed, note: _Note | None) -> Traced | Non
     return next((run for run in runs if run.placed.inputs == placed.inputs[: work.unread]), None)
 
 
-def _example_key(job: Job, operands: Sequence[Operand]) -> Hashable:
+def _example_key(job: Job, operands: Sequence[Operand]) -> tuple:
     fn = job.work.body.fn
     return job.work.name, getattr(fn, "__code__", type(fn)), job.needs, *((o.shape, o.dtype) for o in operands)
 

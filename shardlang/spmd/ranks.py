@@ -13,8 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import queue
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -24,12 +22,12 @@ from shardlang import _torch
 from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.mesh import Mesh
 from shardlang.plans.collectives import CalledCollective
-from shardlang.runtime import devices
 from shardlang.runtime.collective_log import format_by_rank
 from shardlang.runtime.collectives import exchange, run_collective
 from shardlang.runtime.transport import Transport
 from shardlang.spmd.random_streams import RandomStreams
 from shardlang.spmd.replication import Replication
+from shardlang.spmd.threads import RankThread, Stopped, SwappedModules, ThreadState
 from shardlang.tensor import observers
 
 T = TypeVar("T")
@@ -55,6 +53,7 @@ class Rank:
         self.replication = Replication()
         self.pullback: Any = None  # the graph of the call that is being differentiated, if it was kept
         self.keeps_graph = True
+        self.modules = SwappedModules()
         self.batches: dict[int, torch.Tensor] = {}  # for each `vmap` around the function, by level: a batch of True
 
     def axes(self, axis: Any) -> tuple[int, ...]:
@@ -112,10 +111,6 @@ class _Arrival(NamedTuple):
     shared: bool  # whether `settle` takes the values of all ranks, and not just of this process's
 
 
-class _Stopped(BaseException):
-    """Unwinds a rank after the call has failed. The user's `except Exception` does not catch it."""
-
-
 class UnexpectedMeeting(BaseException):
     """Code that was taken to need no other rank has called a collective or drawn random numbers."""
 
@@ -145,7 +140,7 @@ class Team:
         self.communicated = False
         self.is_users = True  # whether the user wrote its collectives
         self._failure: BaseException | None = None
-        self._threads: dict[int, _RankThread] = {}
+        self._threads: dict[int, RankThread] = {}
 
     @property
     def has_peers(self) -> bool:
@@ -160,21 +155,22 @@ class Team:
         self._turn = functools.partial(self._run_rank, fn, resolve)
         self._was_forward_mode = _torch.in_forward_mode()
         first, *others = self.positions
-        self._thread_state = _ThreadState(self.device) if others else None
+        self._thread_state = ThreadState(self.device) if others else None
         try:
             if self.agrees and self.has_peers:
                 self._agree_on_start(history)
-            results = [self._turn(first)]
+            with _torch.around_functional_calls(_note_swap) if others else contextlib.nullcontext():
+                results = [self._turn(first)]
             if not self._threads:
                 return results + [self._turn(position) for position in others]
             if not all(thread.has_ended for thread in self._threads.values()):
                 self._stop(self._mismatch_with(_RETURNED))
             return results + [thread.result for thread in self._threads.values()]
-        except _Stopped:
+        except Stopped:
             assert self._failure is not None
             raise self._failure from self._failure.__cause__
         finally:
-            self._failure = self._failure or _Stopped()
+            self._failure = self._failure or Stopped()
             for thread in self._threads.values():
                 thread.stop()
             self._threads = {}
@@ -184,16 +180,22 @@ class Team:
 
     def meet(self, rank: Rank, arrival: _Arrival) -> Any:
         if self._failure is not None:
-            raise _Stopped
+            raise Stopped
         self.agrees |= arrival.shared
-        with self.streams.paused() if self.streams and len(self.positions) > 1 else contextlib.nullcontext():
+        with self._others_turn(rank) if len(self.positions) > 1 else contextlib.nullcontext():
             if rank.position in self._threads:
                 outcome = self._threads[rank.position].wait(arrival)
             else:
                 outcome = self._lead(rank, arrival)
         if self._failure is not None:
-            raise _Stopped
+            raise Stopped
         return outcome
+
+    @contextlib.contextmanager
+    def _others_turn(self, rank: Rank) -> Iterator[None]:
+        """Put aside what is this rank's own in state that the whole process shares."""
+        with self.streams.paused() if self.streams else contextlib.nullcontext(), rank.modules.paused():
+            yield
 
     def send(self, step: CalledCollective, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         for observer in self.watching:
@@ -221,7 +223,7 @@ class Team:
                 if self.agrees and not rank.has_returned:
                     rank.agree_on_return(None, len)
             return result
-        except _Stopped:
+        except Stopped:
             raise
         except BaseException as error:
             if self._failure is None and isinstance(error, Exception):
@@ -237,7 +239,7 @@ class Team:
 
     def _stop(self, error: BaseException) -> NoReturn:
         self._failure = self._failure or error
-        raise _Stopped
+        raise Stopped
 
     def _lead(self, rank: Rank, arrival: _Arrival) -> Any:
         """The first rank's part in a meeting: fetch the others, settle it, and run them on to the next one."""
@@ -268,7 +270,7 @@ class Team:
             )
         for position in self.positions[1:]:
             if position not in self._threads and self._failure is None:
-                thread = self._threads[position] = _RankThread(self._thread_state, self._turn, position)
+                thread = self._threads[position] = RankThread(self._thread_state, self._turn, position)
                 thread.start()
 
     def _mismatch_with(self, first: str) -> ShardingError:
@@ -297,71 +299,10 @@ class Team:
         return ShardingError(f"the ranks take different steps in {self.name}\n{table}\n  {_SAME_COLLECTIVES}")
 
 
+def _note_swap(module: torch.nn.Module) -> contextlib.AbstractContextManager:
+    rank = current_rank()
+    return contextlib.nullcontext() if rank is None else rank.modules.swapping(module)
+
+
 def _described(arrival: _Arrival) -> str:
     return f"{arrival.what} at {arrival.line}" if arrival.line else arrival.what
-
-
-class _ThreadState:
-    """What PyTorch keeps for each thread, as the caller has it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._modes, self._observers = _torch.thread_modes(), observers.active()
-        self._module = None if device.type in ("cpu", "meta") else devices.module_of(device.type)
-        has_streams = hasattr(self._module, "stream") and not _torch.is_faking()
-        self._stream = self._module.current_stream(device) if self._module and has_streams else None
-        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in devices.autocast_kinds()}
-
-    @contextlib.contextmanager
-    def adopted(self) -> Iterator[None]:
-        for kind, dtype in self._autocast.items():
-            torch.set_autocast_dtype(kind, dtype)
-        if self._module and self._stream:
-            self._module.set_stream(self._stream)
-        with self._modes(), observers.observing(*self._observers, alone=True):
-            yield
-
-
-class _RankThread:
-    """A simulated rank's thread. It runs only while the first rank waits in `start` or `resume`."""
-
-    def __init__(self, state: _ThreadState, turn: Callable[[int], Any], position: int) -> None:
-        self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._arrivals: queue.SimpleQueue[_Arrival | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(state, turn, position), daemon=True)
-        self._is_waiting = self.has_ended = False
-        self.result: Any = None
-
-    def start(self) -> None:
-        self._thread.start()
-        self._await_arrival()
-
-    def resume(self, outcome: Any) -> None:
-        self._is_waiting = False
-        self._outcomes.put(outcome)
-        self._await_arrival()
-
-    def stop(self) -> None:
-        """After a failure. If the caller was interrupted, the thread may still be running, until it next meets."""
-        while self._is_waiting:
-            self.resume(None)
-        self._outcomes.put(None)
-
-    def wait(self, arrival: _Arrival) -> Any:
-        """On the thread itself: the outcome of a meeting."""
-        self._arrivals.put(arrival)
-        return self._outcomes.get()
-
-    def _await_arrival(self) -> None:
-        arrival = self._arrivals.get()
-        self._is_waiting, self.has_ended = arrival is not None, arrival is None
-        if arrival is None:
-            self._thread.join()
-        else:
-            self.arrival = arrival
-
-    def _run(self, state: _ThreadState, turn: Callable[[int], Any], position: int) -> None:
-        try:
-            with contextlib.suppress(_Stopped), state.adopted():
-                self.result = turn(position)
-        finally:
-            self._arrivals.put(None)

@@ -226,6 +226,22 @@ def test_a_body_takes_gradients_itself(run, how):
         same(step(sl.shard(w, "R", LINE), sl.shard(x, "S0R", LINE)), 2 * x.t() @ x @ w)
 
 
+@pytest.mark.parametrize("run", [lambda fn: fn, sl.jit], ids=["eager", "jit"])
+def test_a_module_with_collectives_under_functional_call(run):
+    def body(params, x):
+        sl.psum(x.detach(), "tp")
+        return torch.func.functional_call(model, params, (x,))
+
+    model = nn.Sequential(*(Layer(4, 7, mlp.__wrapped__) for _ in range(2))).double()
+    plain, x = dict(model.named_parameters()), torch.randn(5, 4, dtype=torch.float64)
+    specs = {name: SPECS.get(name[2:], "R") for name in plain}
+    found = run(sl.shard_map(body, (specs, "S{dp}R"), "S{dp}R"))(sl.shard(plain, specs, MESH), x)
+    assert all(now is before for now, before in zip(model.parameters(), plain.values(), strict=True))
+    for layer in model:
+        x = plain_mlp(x * layer.bias, layer.up, layer.down, layer.bias)
+    same(*((y, torch.autograd.grad(y.sin().sum(), [*plain.values()])) for y in (found, x)))
+
+
 def test_a_checkpoint_inside_the_body():
     def body(x):
         return checkpoint(lambda x: sl.psum(x.sin().sum(), 0).cos() * x, x, use_reentrant=False)
