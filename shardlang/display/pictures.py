@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
 from shardlang.core.stripes import Holding
 from shardlang.core.text import format_bytes, format_seconds
+from shardlang.plans.collectives import CalledCollective
 from shardlang.plans.routes import Route, size_of
 from shardlang.plans.steps import Exchange, Plan, Step
 from shardlang.tensor.sharded import ShardedTensor
@@ -51,10 +53,10 @@ def layout_data(layout: Layout, limit: int | None = None) -> dict[str, Any]:
 
 
 def plan_data(plan: Plan, limit: int | None = None) -> dict[str, Any]:
-    """The plan as JSON values, in bytes. The bound is for plans with no reduction."""
-    lacking = (
-        None if plan.src.pending else (Route(plan.src, plan.dst).lacking * plan.dst.dtype.itemsize).ravel().tolist()
-    )
+    """The plan as JSON values, in bytes. The bound is for reshards with no reduction."""
+    lacking = None
+    if not plan.src.pending and not any(isinstance(step, CalledCollective) for step in plan.steps):
+        lacking = (Route(plan.src, plan.dst).lacking * plan.dst.dtype.itemsize).ravel().tolist()
     steps = [
         {
             "step": s.kind,
@@ -91,6 +93,8 @@ def _shares(step: Step, position: int) -> dict[int, int]:
     ranks = step.src.mesh.ranks
     if isinstance(step, Exchange):
         return {ranks[t.sender]: size_of(t.put) * step.dst.dtype.itemsize for t in step.route.incoming(position)}
+    if isinstance(step, CalledCollective) and step.kind not in ("psum", "pmax", "pmin"):
+        return {ranks[s]: math.prod(step.block(s, position)) * step.dst.dtype.itemsize for s in step.senders(position)}
     group = step.src.mesh.group(position, step.axes)
     return {ranks[peer]: step.received[position] // (len(group) - 1) for peer in group}
 
@@ -162,7 +166,7 @@ def _plan(plan: Plan) -> Group:
     total += (
         f", and the lower bound is {format_bytes(sum(bound))}"
         if bound
-        else " (a reduction, so the lower bound does not apply)"
+        else " (no lower bound applies to a reduction or a called collective)"
     )
     headers = ["receives", "lower bound"] if bound else ["receives"]
     table = Table("rank", *headers, "from", box=box.SIMPLE_HEAD, show_edge=False)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -62,8 +63,17 @@ class Pattern:
         if self.join is not None:
             parts.append(f"joining dimension {self.join}")
         if self.pairs is not None:
-            parts.append(f"with pairs {list(self.pairs)}")
+            parts.append(_pairs_text(self.pairs, mesh.count(self.axes)))
         return ", ".join(parts)
+
+
+def _pairs_text(pairs: tuple[tuple[int, int], ...], size: int) -> str:
+    """Short, and different for different pairs."""
+    shifts = {(target - source) % size for source, target in pairs}
+    if len(pairs) == size and len(shifts) == 1:
+        return f"shifting by {shifts.pop()}"
+    more = f" and more ({zlib.crc32(repr(pairs).encode()):08x})" if len(pairs) > 4 else ""
+    return f"with pairs {list(pairs[:4])}{more}"
 
 
 class Share(NamedTuple):

@@ -378,7 +378,9 @@ class _Planned(JointCall):
         return list(map(_in_order, metas, columns))
 
     def _call(self, run: Run, operands: list[Shards], key: int | None, metas: list[TensorMeta], watching: Any) -> Any:
-        name = run.job.work.body.name
+        body, name = run.job.work.body, run.job.work.body.name
+        if not (self._has_run or run.job.work.has_tape) and (variable := body.rebound_variable()):
+            raise EagerOnlyError(f"{name} is one opaque step, and closes over {variable}, which the function changes")
         try:
             columns, used = run.on_data(operands, key, watching)
         except EscapedError as error:

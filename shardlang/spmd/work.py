@@ -7,6 +7,7 @@ its gradient, its tangent and its batched form, each of which is a `Work` again,
 from __future__ import annotations
 
 import contextlib
+import dis
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,6 +91,7 @@ class Body(Work):
     def __init__(self, name: str, fn: Callable[..., Any], device: str) -> None:
         super().__init__()
         self.name, self.fn, self.grad_enabled = name, fn, torch.is_grad_enabled()
+        self._closure = [(cell, _contents(cell)) for cell in getattr(fn, "__closure__", None) or ()]
         self.is_transformed = _torch.in_transform() or _torch.in_forward_mode()
         casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         self.autocast = (device, torch.get_autocast_dtype(device)) if casting else None
@@ -104,6 +106,17 @@ class Body(Work):
         guard = _NoCapturedDerivatives(self.name) if self.is_transformed else contextlib.nullcontext()
         with casting, guard, torch.set_grad_enabled(self.grad_enabled or torch.is_grad_enabled()):
             yield
+
+    def rebound_variable(self) -> str | None:
+        """A variable of the function's closure that something else has changed since the call, such as a loop's."""
+        if not self._closure:
+            return None
+        code = self.fn.__code__
+        own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+        for name, (cell, before) in zip(code.co_freevars, self._closure, strict=True):
+            if name not in own and _contents(cell) is not before:
+                return name
+        return None
 
     def primitive(self) -> Any:
         """The op under which observers see it."""
@@ -124,6 +137,14 @@ class Body(Work):
 
     def describe_result(self, index: int) -> str:
         return f"result {index}"
+
+
+def _contents(cell: Any) -> Any:
+    """None for a tensor, which `jit` swaps while it traces, and for a variable that has no value yet."""
+    try:
+        return None if isinstance(cell.cell_contents, torch.Tensor) else cell.cell_contents
+    except ValueError:
+        return None
 
 
 def hidden_parameter_error(name: str) -> ShardingError:

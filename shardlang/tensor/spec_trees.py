@@ -35,7 +35,8 @@ def _matched(specs: Any, tree: Any, what: str, path: str) -> Iterator[tuple[str,
 
 def _children(node: Any) -> dict[Any, Any] | None:
     """What a container holds, by key or by position. None for a leaf."""
-    values, structure = _torch.tree_flatten(node, is_leaf=lambda value: value is not node)
+    own = id(node)  # `tree_flatten` leaves its `is_leaf` in a reference cycle, which must not keep tensors alive
+    values, structure = _torch.tree_flatten(node, is_leaf=lambda value: id(value) != own)
     if structure.is_leaf():
         return None
     if isinstance(node, Mapping) and len(node) == len(values):

@@ -4,6 +4,7 @@ import importlib
 import json
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang import testing
+from shardlang.graph.evaluator import without_collection
 
 MESH, LINE = sl.Mesh((2, 3), ("dp", "tp")), sl.Mesh(4, "x")
 EXAMPLES = ["collective_matmul", "ring_attention", "sample_sort", "functional_training"]
@@ -141,6 +143,23 @@ def test_pytrees_constants_and_plain_tensors():
     assert seen == [(torch.Tensor, rows, columns, "text") for rows, columns in [(2, 1), (2, 1), (1, 1), (0, 0)]]
     assert found["more"][1] is None
     same((found["y"], found["more"][0]), (x.sum(1) * 2 + 1, torch.ones(())))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_what_the_body_saved_is_freed_without_the_garbage_collector(backward):
+    saved = []
+
+    def body(x):
+        saved.append(weakref.ref((hidden := x.sin()).untyped_storage()))
+        return sl.psum(hidden.cos(), 0)
+
+    mapped, x = sl.shard_map(body, "S0", "R"), sl.ones((4,), "S0", LINE, requires_grad=True)
+    mapped(x).sum().backward()
+    with without_collection():
+        y = mapped(x)
+        assert all(reference() is not None for reference in saved[4:])
+        y = y.sum().backward() or y if backward else None
+        assert all(reference() is None for reference in saved[4:])
 
 
 def test_a_function_of_no_tensors():
@@ -369,6 +388,16 @@ def test_jit_gives_way_when_a_results_shape_changes():
         same(jitted(sl.shard(x := torch.tensor(values), "S0", LINE)), x[x > 0] * 2)
     with pytest.warns(sl.FallbackWarning, match="depends on the data"):
         same(jitted(sl.ones((4,), "S0", LINE)), torch.full((4,), 2.0))
+
+
+def test_jit_gives_way_when_an_opaque_step_closes_over_a_loops_variable():
+    def fn(x):
+        for scale in (2, 3):
+            x = sl.shard_map(lambda x: x * scale + 0 * torch.rand_like(x), "S0", "S0")(x)  # noqa: B023
+        return x
+
+    with pytest.warns(sl.FallbackWarning, match="closes over scale"):
+        same(sl.jit(fn)(sl.ones((4,), "S0", LINE)), torch.full((4,), 6.0))
 
 
 class Layer(nn.Module):
