@@ -32,11 +32,6 @@ def _along_rule(call: Call) -> Rule:
     return _alike(call, call["dim"] if isinstance(call["dim"], list | tuple) else [call["dim"]])
 
 
-@rule_for("roll")
-def _roll_rule(call: Call) -> Rule | None:
-    return _alike(call, call["dims"]) if call["dims"] else None
-
-
 @rule_for("select_scatter")
 def _select_scatter_rule(call: Call) -> Rule:
     term = term_with_whole(call.operands[0].ndim, [call["dim"]])

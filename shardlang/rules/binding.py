@@ -72,7 +72,7 @@ def bind(rule: Rule, call: Call, strict: bool = False) -> Binding:
         whole.update(index for index in flat if flat.count(index) > 1)
         for d, (dim, size) in enumerate(zip(term, shape or (), strict=False)):
             expected = math.prod(sizes.get(index, -1) for index in dim)
-            if dim and (expected != size or not sizes.keys() >= set(dim)):
+            if dim and dim[0] not in rule.stretched and (expected != size or not sizes.keys() >= set(dim)):
                 terms[i] = (*terms[i][:d], (), *terms[i][d + 1 :])
                 if size != 1 or i >= len(inputs):
                     if strict:

@@ -89,6 +89,10 @@ class Rule:
     """Whether it touches only some rows of a table, so that moving them may cost less than moving the table."""
     contiguous: bool = False
     """Whether each rank's part of an index must be one interval, so that an offset describes it."""
+    stretched: frozenset[str] = attrs.field(default=frozenset(), converter=index_set)
+    """Indices whose size may differ between tensors, as an image's height does. A rank has one interval of each."""
+    windowed: Callable[[Any, Any], Callable[..., Any]] | None = None
+    """When one of those is split, this makes the decomposition that runs, from the `Call` and its `Strategy`."""
 
 
 ANY_REDUCTION = REDUCTIONS

@@ -91,7 +91,9 @@ def index_cuts(binding: Binding, dims: Dims, layout: Layout) -> dict[str, Cut]:
     """The cuts that `layout` gives to the indices of a term, where the rule can use them."""
     found = {}
     for dim, cut in zip(dims, layout.cuts, strict=True):
-        if dim and axes_of(cut):
+        if dim and axes_of(cut) and dim[0] in binding.rule.stretched:
+            found[dim[0]] = (cutting.Factor(binding.sizes[dim[0]], axes_of(cut)),)
+        elif dim and axes_of(cut):
             parts = cutting.divide(cut, tuple(binding.sizes[index] for index in dim), layout.mesh.shape)
             for index, part in zip(dim, parts or (), strict=False):
                 if axes_of(part) and not (binding.rule.contiguous and axes_of(part[1:])):
@@ -141,6 +143,9 @@ def place(binding: Binding, call: Call, cuts: dict[str, Cut]) -> Iterator[Placem
             else cutting.whole(size)
             for dim, size in zip(dims, shape, strict=True)
         ]
+        for d, dim in enumerate(dims if rule.stretched else ()):
+            if dim and dim[0] in rule.stretched:
+                joined[d] = (cutting.Factor(shape[d], axes_of(joined[d])),)
         return Layout.of(joined, mesh, dtype, pending, kind)
 
     results = [(result.shape, result.dtype) for result in call.results]

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from shardlang.core.cuts import axes_of
+from shardlang.plans.halos import ReturnHalos
 from shardlang.plans.routes import Region, Route, Transfer, size_of
 from shardlang.plans.steps import AllGather, AllReduce, AllToAll, Exchange, Pad, Plan, ReduceScatter, Step
 from shardlang.runtime.buckets import start_together
@@ -76,7 +77,9 @@ def _run(transport: Transport, move: Move) -> _RequestGenerator:
         shards = [shard.to(device) for shard in shards]
     for step in plan.steps:
         last = step is plan.steps[-1]
-        if isinstance(step, Exchange):
+        if isinstance(step, ReturnHalos):
+            shards = yield from _return_halos(transport, step, shards)
+        elif isinstance(step, Exchange):
             shards = yield from _exchange(transport, step, shards, device, into if last else None, borrow or not last)
         else:
             shards = yield from _reduce(transport, step, shards)
@@ -190,6 +193,26 @@ def _exchange(
     for out, region, buffer in staged:
         _unpack(out, region, buffer)
     return results if into is None else into
+
+
+def _return_halos(transport: Transport, step: ReturnHalos, shards: Shards) -> _RequestGenerator:
+    """Terms are added in the order of their senders, so replicas get the same bits."""
+    ranks, sends, receives, terms, results = step.src.mesh.ranks, [], [], [], []
+    for position, shard in zip(transport.positions(step.src.mesh), shards, strict=True):
+        for transfer in _outgoing(step.route, position):
+            sends.append(Message(ranks[position], ranks[transfer.receiver], _pack(shard, transfer.taken)))
+        shape, own, others = _incoming(step.route, position)
+        results.append(shard.new_zeros(shape))
+        if own:
+            copy_region(results[-1], own.put, shard, own.taken)
+        for transfer in others:
+            buffer = shard.new_empty(size_of(transfer.put))
+            receives.append(Message(ranks[transfer.sender], ranks[position], buffer))
+            terms += _with_flat_parts(_views(results[-1], transfer.put), buffer)
+    yield SendRecv(sends, receives, None)
+    for block, term in terms:
+        block.add_(term)
+    return results
 
 
 def _collective_exchange(transport: Transport, step: Exchange, shards: Shards) -> _RequestGenerator:

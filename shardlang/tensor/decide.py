@@ -119,6 +119,9 @@ def _rule_of(call: Call) -> Rule | None:
 
 def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...]) -> Decision:
     assert strategy.placement is not None
+    if rule.windowed and strategy.placement.split & rule.stretched:
+        windowed = ExpandedRun(call, strategy, plain, rule.windowed(call, strategy))
+        return _then_moved(windowed, *strategy.after) if strategy.after else windowed
     if rule.via and strategy.placement.split & strategy.placement.binding.rule.across:
         return ExpandedRun(call, strategy, plain, rule.via)
     run = LocalRun(call, strategy, plain, learn=call.returned is NotImplemented)
@@ -137,7 +140,7 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...])
     return attempt
 
 
-def _then_moved(run: LocalRun, plan: Plan) -> Decision:
+def _then_moved(run: Decision, plan: Plan) -> Decision:
     def decision(*given: Any) -> Any:
         local = run(*given)._local
         drop_activation(local.meta)
