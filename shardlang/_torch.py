@@ -94,6 +94,16 @@ def composite(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op._op_dk, _COMPOSITE)
 
 
+def intercept_for_subclasses(op: OpOverload, fn: Callable[..., Any]) -> object:
+    """Run `fn` above autograd in the place of `op`, for as long as the result is kept.
+
+    Its dispatch key is set only by tensor subclasses and dispatch modes, so other calls never reach it.
+    """
+    library = torch.library.Library(op.namespace, "IMPL")
+    library.impl(op, fn, "PythonTLSSnapshot")
+    return library
+
+
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 

@@ -71,7 +71,8 @@ def _places(use: Use) -> Iterator[tuple[Hashable, int, str, int, int]]:
         for dim, indices in enumerate(dims):
             sizes = [use.binding.sizes[index] for index in indices]
             for i, index in enumerate(indices if 0 not in sizes else ()):
-                yield name, dim, index, math.prod(sizes[:i]), math.prod(sizes[i + 1 :])
+                if index not in use.binding.rule.stretched:  # its size varies, so it is split only as a whole
+                    yield name, dim, index, math.prod(sizes[:i]), math.prod(sizes[i + 1 :])
 
 
 def splits(homes: Sequence[Home], grid: Grid, any_order: bool = False) -> Iterator[dict[Any, Cut]]:

@@ -14,16 +14,22 @@ import attrs
 import torch
 
 from shardlang.core.layout import Layout
-from shardlang.ops.stencils import Part, Sliding, Stencil, per_dimension, placement_of, space_term, split_rows
+from shardlang.ops.stencils import Part, Sliding, Stencil, per_dimension, placement_of, split_rows
 from shardlang.rules.call import Call
-from shardlang.rules.signature import Rule, spell
+from shardlang.rules.signature import Rule, names, spell
 from shardlang.rules.strategy import Site, Strategy
 from shardlang.rules.table import rule, rule_for
 
 
 def _space(call: Call) -> list[str]:
-    count, images = call["weight"].ndim - 2, [call["input"], *filter(None, [call.get("grad_output")])]
-    return space_term(images, count) if all(0 not in result.shape for result in call.results) else ["_"] * count
+    count, tensors = call["weight"].ndim - 2, (*call.operands, *call.results)
+    return ["_"] * count if any(0 in tensor.shape for tensor in tensors) else names(count, "space")
+
+
+def _rule(call: Call, inputs: list[str], outputs: list[str], **options: Any) -> Rule:
+    """Space is split only where a tensor has it so, because the choice of a strategy does not price halos."""
+    stretched = set(_space(call)) - {"_"}
+    return Rule(spell(inputs, outputs), local=_groups, stretched=stretched, unprompted="b groups in out", **options)
 
 
 def _terms(call: Call) -> list[str]:
@@ -50,19 +56,14 @@ def _backward_flops(shapes: list[tuple[int, ...]]) -> float:
 @rule_for("convolution", flops=_flops, is_product=True)
 def _convolution_rule(call: Call) -> Rule:
     *operands, output = _terms(call)
-    stretched = set(_space(call)) - {"_"}
-    return Rule(spell(operands, [output]), added=(2,), local=_groups, stretched=stretched, windowed=_windowed)
+    return _rule(call, operands, [output], added=(2,), windowed=_windowed)
 
 
 @rule_for("convolution_backward", flops=_backward_flops, is_product=True)
 def _convolution_backward_rule(call: Call) -> Rule:
     x, weight, bias, output = _terms(call)
-    return Rule(
-        spell([output, x, weight], [x, weight, bias]),
-        local=_groups,
-        kernel=_convolution_backward,
-        stretched=set(_space(call)) - {"_"},
-        windowed=_windowed_backward,
+    return _rule(
+        call, [output, x, weight], [x, weight, bias], kernel=_convolution_backward, windowed=_windowed_backward
     )
 
 
@@ -147,7 +148,14 @@ def _windowed_backward(call: Call, strategy: Strategy) -> Callable[..., Any]:
     return backward
 
 
-@rule_for("im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle")
+@rule_for("pixel_shuffle pixel_unshuffle")
+def _pixel_shuffle_rule(call: Call) -> Rule:
+    factor, lead = call.get("upscale_factor") or call["downscale_factor"], names(call.operands[0].ndim - 3)
+    terms = [[*lead, f"(c i:{factor} j:{factor})", "h", "w"]], [[*lead, "c", "(h i)", "(w j)"]]
+    return Rule(spell(*terms) if "upscale_factor" in call.named else spell(*terms[::-1]), whole="i j")
+
+
+@rule_for("im2col col2im channel_shuffle")
 def _by_image_rule(call: Call) -> Rule:
     name, source, result = call.op.overloadpacket.__name__, call.operands[0].ndim, call.results[0].ndim
     batch = ["b"] * (1 if name == "channel_shuffle" else min(max(source, result) - 3, 1))

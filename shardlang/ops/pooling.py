@@ -5,11 +5,13 @@ Average pooling is linear, and is in `resampling.py`.
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardlang.core.layout import Layout
@@ -19,35 +21,20 @@ from shardlang.ops.stencils import (
     Rows,
     Sliding,
     Stencil,
+    as_windows,
     per_dimension,
     placement_of,
     planewise_rule,
     split_rows,
 )
-from shardlang.rules.call import Call
+from shardlang.plans.halos import own_rows, piece_at, stacked
+from shardlang.rules.call import Call, Result
+from shardlang.rules.signature import Rule
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.table import rule_for
 from shardlang.runtime.transport import identity
 
 Tensor = torch.Tensor
-
-
-def _slidings(call: Call, count: int) -> list[Sliding]:
-    given = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"], call["dilation"])
-    return list(map(Sliding, *(per_dimension(values, count) for values in given)))
-
-
-def _adaptive_rows(outputs: range, size: int, pooled_size: int) -> range:
-    """The input rows under these output rows of an adaptive pool."""
-    return range(outputs.start * size // pooled_size, -(-outputs.stop * size // pooled_size)) if outputs else range(0)
-
-
-def _rows_read(call: Call, count: int, image: Layout, pooled: Layout) -> Rows:
-    own = split_rows(pooled, count)
-    if "kernel_size" not in call.named:
-        return {d: [_adaptive_rows(rows, image.shape[d], pooled.shape[d]) for rows in own[d]] for d in own}
-    slidings = _slidings(call, count)
-    return {d: list(map(slidings[d - image.ndim].read_by, own[d])) for d in own}
 
 
 def _coordinates(indices: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -62,6 +49,34 @@ def _flat(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     return flat
 
 
+def _slidings(call: Call, count: int) -> list[Sliding]:
+    given = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"], call["dilation"])
+    return list(map(Sliding, *(per_dimension(values, count) for values in given)))
+
+
+def _scaled(rows: range, size: int, new_size: int) -> range:
+    """Under adaptive pooling, the input rows that these outputs read; or the outputs that read these inputs."""
+    return range(rows.start * new_size // size, -(-rows.stop * new_size // size)) if rows else range(0)
+
+
+def _rows_read(call: Call, count: int, image: Layout, pooled: Layout) -> Rows:
+    """The input rows under each rank's outputs."""
+    own = split_rows(pooled, count)
+    if "kernel_size" not in call.named:
+        return {d: [_scaled(rows, pooled.shape[d], image.shape[d]) for rows in own[d]] for d in own}
+    slidings = _slidings(call, count)
+    return {d: list(map(slidings[d - image.ndim].read_by, own[d])) for d in own}
+
+
+def _rows_reading(call: Call, count: int, image: Layout, pooled: Layout) -> Rows:
+    """The output rows that read each rank's inputs."""
+    own = split_rows(image, count)
+    if "kernel_size" not in call.named:
+        return {d: [_scaled(rows, image.shape[d], pooled.shape[d]) for rows in own[d]] for d in own}
+    slidings = _slidings(call, count)
+    return {d: list(map(slidings[d - image.ndim].reading, own[d])) for d in own}
+
+
 def _forward(count: int, call: Call, strategy: Strategy) -> Callable[..., Any]:
     placement = placement_of(strategy)
     image, pooled = placement.inputs[0], placement.outputs[0]
@@ -73,9 +88,62 @@ def _forward(count: int, call: Call, strategy: Strategy) -> Callable[..., Any]:
             return functools.partial(_max_pool, call, _slidings(call, count), source.box(position))
         return functools.partial(_adaptive_max_pool, call, count, source.box(position), target.box(position))
 
-    results = list(zip(map(Part, placement.outputs), call.results, strict=True))
-    stencil = Stencil(call, strategy, [source], results, kernel_at)
-    return lambda x, *_, **__: stencil(x)
+    stencil = Stencil(call, strategy, [source], _results(call, pooled), kernel_at)
+    if "kernel_size" not in call.named:
+        pool, merge = _in_two_stages(count, call, strategy)
+        if merge.received < stencil.received:
+            return lambda x, *_: merge(*pool(x))
+    return lambda x, *_: stencil(x)
+
+
+def _results(call: Call, layout: Layout) -> list[tuple[Part, Result]]:
+    """The values and the indices, both cut as `layout` is."""
+    return [(Part(layout.with_dtype(result.dtype)), result) for result in call.results]
+
+
+def _in_two_stages(count: int, call: Call, strategy: Strategy) -> tuple[Stencil, Stencil]:
+    """For wide windows: each rank pools what it has of each, and a window's owner picks among those candidates."""
+    image, pooled = placement_of(strategy).inputs[0], placement_of(strategy).outputs[0]
+    own, reading = Part(image, split_rows(image, count)), Part(pooled, _rows_reading(call, count, image, pooled))
+    room = stacked(pooled, as_windows(reading.rows, pooled.ndim))
+    places = {d: _places_of_candidates(reading.rows[d], own_rows(room, d), own_rows(pooled, d)) for d in own.rows}
+    spans = {d: [range(int(t.min()), int(t.max()) + 1) if t.size else range(0) for t in places[d]] for d in places}
+    candidates = [Part(room.with_dtype(result.dtype), spans) for result in call.results]
+
+    def pool_at(position: int) -> Callable[..., Any]:
+        shape = room.local_shape(position)
+        outputs = {d: range(rows.start, rows.start + shape[d]) for d, rows in reading.box(position).items()}
+        return functools.partial(_adaptive_max_pool, call, count, own.box(position), outputs)
+
+    def merge_at(position: int) -> Callable[..., Any]:
+        box = candidates[0].box(position)
+        return functools.partial(_merged, {d: places[d][piece_at(pooled, d, position)] - box[d].start for d in box})
+
+    return (
+        Stencil(call, strategy, [own], _results(call, room), pool_at),
+        Stencil(call, strategy, candidates, _results(call, pooled), merge_at),
+    )
+
+
+def _places_of_candidates(outputs: list[range], room: list[range], owned: list[range]) -> list[np.ndarray]:
+    """For each piece, a table with a line for each row that it owns. Shorter lines repeat their last place."""
+    places = collections.defaultdict(list)
+    for rows, slots in zip(outputs, room, strict=True):
+        for row, slot in zip(rows, slots, strict=False):
+            places[row].append(slot)
+    most = max(map(len, places.values()))
+    return [np.array([places[row] + places[row][-1:] * (most - len(places[row])) for row in rows]) for rows in owned]
+
+
+def _merged(places: dict[int, np.ndarray], values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """As on one device, the last NaN wins, or else the first of the largest values."""
+    for dim, table in places.items():
+        picked = torch.from_numpy(table).flatten().to(values.device)
+        candidates, found = (t.index_select(dim, picked).unflatten(dim, table.shape) for t in (values, indices))
+        values = candidates.amax(dim + 1)
+        first = found.masked_fill(candidates != values.unsqueeze(dim + 1), torch.iinfo(found.dtype).max).amin(dim + 1)
+        indices = torch.where(values.isnan(), found.masked_fill(~candidates.isnan(), -1).amax(dim + 1), first)
+    return values, indices
 
 
 def _max_pool(call: Call, slidings: list[Sliding], box: Box, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,15 +161,19 @@ def _max_pool(call: Call, slidings: list[Sliding], box: Box, x: Tensor) -> tuple
 
 
 def _adaptive_max_pool(call: Call, count: int, box: Box, own: Box, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The windows are laid end to end, and each repeats its last row until all have one length."""
+    """The outputs `own`, as far as the rows `box` tell them.
+
+    The windows are laid end to end, and each repeats a row at its edge until all have one length.
+    """
     first, shape, pooled_shape = x.ndim - count, call.operands[0].shape, call.results[0].shape
     picked = {}
     for dim, outputs in own.items():
         size, pooled_size = shape[dim], pooled_shape[dim]
         output = torch.arange(outputs.start, outputs.stop, device=x.device)[:, None]
         longest = size // pooled_size if size % pooled_size == 0 else size // pooled_size + 2
-        rows = output * size // pooled_size + torch.arange(longest, device=x.device)
-        picked[dim] = torch.minimum(rows, ((output + 1) * size - 1) // pooled_size).flatten()
+        start, last = output * size // pooled_size, ((output + 1) * size - 1) // pooled_size
+        rows = start.clamp(min=box[dim].start) + torch.arange(min(longest, len(box[dim])), device=x.device)
+        picked[dim] = torch.minimum(rows, last).clamp(max=box[dim][-1]).flatten()
         x = x.index_select(dim, picked[dim] - box[dim].start)
     values, indices = call.op(x, [len(own[d]) if d in own else pooled_shape[d] for d in range(first, x.ndim)])
     coordinates = _coordinates(indices, x.shape[first:])
@@ -111,23 +183,31 @@ def _adaptive_max_pool(call: Call, count: int, box: Box, own: Box, x: Tensor) ->
 
 
 def _backward(count: int, call: Call, strategy: Strategy) -> Callable[..., Any]:
+    """Either the ranks return the halos of the input's gradient, or they fetch those of the output's, with indices."""
     placement = placement_of(strategy)
     (pooled, _, indices), (image,) = placement.inputs, placement.outputs
-    target = Part(image, _rows_read(call, count, image, pooled))
 
-    def kernel_at(position: int) -> Callable[..., Any]:
-        return functools.partial(_unpool, image.shape[-count:], target.box(position))
+    def stencil(inputs: Rows, outputs: Rows) -> Stencil:
+        def kernel_at(position: int) -> Callable[..., Any]:
+            return functools.partial(_unpool, image.shape[-count:], target.box(position))
 
-    stencil = Stencil(call, strategy, [Part(pooled), Part(indices)], [(target, call.results[0])], kernel_at)
-    return lambda grad, *others: stencil(grad, others[-1])[0]
+        target, operands = Part(image, inputs), [Part(pooled, outputs), Part(indices, outputs)]
+        return Stencil(call, strategy, operands, [(target, call.results[0])], kernel_at)
+
+    returning = stencil(_rows_read(call, count, image, pooled), {})
+    fetching = stencil(split_rows(image, count), _rows_reading(call, count, image, pooled))
+    best = min(returning, fetching, key=lambda way: way.received)
+    return lambda grad, *others: best(grad, others[-1])[0]
 
 
 def _unpool(sizes: Sequence[int], box: Box, grad: Tensor, indices: Tensor) -> tuple[Tensor]:
-    """The gradient of the rows `box` of an image whose planes have `sizes`."""
+    """The gradient of the rows `box` of an image whose planes have `sizes`. Indices of other rows add nothing."""
     first = grad.ndim - len(sizes)
     coordinates, lengths = _coordinates(indices, sizes), list(sizes)
     for dim, rows in box.items():
-        coordinates[dim - first], lengths[dim - first] = coordinates[dim - first] - rows.start, len(rows)
+        found = coordinates[dim - first] - rows.start
+        coordinates[dim - first], lengths[dim - first] = found.clamp(0, len(rows) - 1), len(rows)
+        grad = grad.masked_fill(found != coordinates[dim - first], 0)
     planes = grad.new_zeros(*grad.shape[:first], math.prod(lengths))
     planes.scatter_add_(first, _flat(coordinates, lengths).flatten(first), grad.flatten(first))
     return (planes.unflatten(first, lengths),)
@@ -139,7 +219,7 @@ def _has_empty_windows(call: Call, count: int) -> bool:
     return "dilation" in call.named and any(s.dilation > n for s, n in zip(_slidings(call, count), sizes, strict=True))
 
 
-def _rule(count: int, windowed: Callable[..., Any], call: Call) -> Any:
+def _rule(count: int, windowed: Callable[..., Any], call: Call) -> Rule:
     stays_split = not _has_empty_windows(call, count) and 0 not in call.results[0].shape
     return planewise_rule(call, count, functools.partial(windowed, count) if stays_split else None)
 

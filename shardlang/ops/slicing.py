@@ -21,8 +21,9 @@ from shardlang.rules.call import Call
 from shardlang.rules.signature import ANY_REDUCTION, Rule, names, spell
 from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
+from shardlang.tensor import history
 from shardlang.tensor.actions import Argument, LocalCall, Task, allocate, compute, move
-from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
 from shardlang.tensor.sharded import ShardedTensor, local_of, wrap
 from shardlang.tensor.write_through import current, view_in_layout, write_through_copy
 
@@ -192,11 +193,34 @@ def _slice(x: ShardedTensor, dim: int = 0, start: int | None = None, end: int | 
     start, end = slice_bounds(x.shape[dim], start, end)
     if step == 1:
         return _window(x, dim, start, end - start)
+    if start < end and axes_of(x._local.meta.layout.cuts[dim]) and not x._local.meta.expanded_dims:
+        return _every_nth(x, dim % x.ndim, range(start, end, step))
     return (
         NotImplemented
         if end - start == x.shape[dim]
         else aten.slice(_window(x, dim, start, end - start), dim, step=step)
     )
+
+
+def _in_groups(layout: Layout, dim: int, rows: range) -> tuple[Layout, Layout]:
+    """The layout of these rows of a dimension; and that in which each is one of a group of `rows.step`."""
+    cut = (Factor(len(rows), axes_of(layout.cuts[dim])),)
+    before, after = layout.cuts[:dim], layout.cuts[dim + 1 :]
+    return layout.with_cuts((*before, cut, *after)), layout.with_cuts((*before, (*cut, Factor(rows.step)), *after))
+
+
+def _every_nth(x: ShardedTensor, dim: int, rows: range) -> ShardedTensor:
+    """A view. Each rank gets the groups that its rows are in, and slices those."""
+    local, place = _settled(x, x._local.meta), rows.start % rows.step
+    source, first = local.meta.layout, rows.start - place
+    layout, groups = _in_groups(source, dim, rows)
+    there, back = _along(dim, first, x.ndim), _along(dim, -first, x.ndim)
+    window = write_through_copy(local, plan_window(source, groups, there), plan_window(groups, source, back))
+    stride = tuple(step * rows.step if d == dim else step for d, step in enumerate(x.stride()))
+    meta = meta_of(layout, stride, x.device, local.meta.transport, local.meta.traits)
+    sliced = LocalCall(aten.slice.Tensor, (Argument(0), dim, place, None, rows.step))
+    offset, seed = rows.start * x.stride(dim) * x.dtype.itemsize, history.seed_of("slice", (dim, place, rows.step))
+    return wrap(compute(Task("slice", lambda _: sliced, (meta,), offsets=(offset,), seed=seed), [window])[0])
 
 
 def _select(x: ShardedTensor, dim: int, index: int) -> torch.Tensor:
@@ -210,10 +234,25 @@ def _split(x: ShardedTensor, sizes: int | list[int], dim: int = 0) -> list[Shard
 
 
 def _slice_backward(grad: ShardedTensor, shape: list[int], dim: int, start: int, end: int, step: int) -> Any:
-    if step != 1:
+    dim, (start, end) = dim % len(shape), slice_bounds(shape[dim], start, end)
+    if step != 1 and (start == end or not axes_of(grad._local.meta.layout.cuts[dim])):
         return NotImplemented
-    offsets = _along(dim % len(shape), slice_bounds(shape[dim], start, end)[0], len(shape))
-    return _pasted([(_settled(grad, grad._local.meta), offsets)], shape, 0)
+    local = _settled(grad, grad._local.meta)
+    if step != 1:
+        local, start = _spread_out(local, dim, range(start, end, step)), start - start % step
+    return _pasted([(local, _along(dim, start, len(shape)))], shape, 0)
+
+
+def _spread_out(local: LocalShards, dim: int, rows: range) -> LocalShards:
+    """Each row at its place in a group of zeros."""
+    layout, groups = _in_groups(local.meta.layout, dim, rows)
+
+    def call_at(position: int) -> LocalCall:
+        shape, place = groups.local_shape(position), rows.start % rows.step
+        return LocalCall(aten.slice_backward.default, (Argument(0), shape, dim, place, shape[dim], rows.step))
+
+    meta = dense_meta(groups, local.meta.device, local.meta.transport)
+    return compute(Task("slice_backward", call_at, (meta,)), [view_in_layout(local, layout)])[0]
 
 
 def _pad(x: ShardedTensor, pad: list[int], value: Any = 0) -> ShardedTensor:

@@ -15,7 +15,7 @@ import torch
 
 from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
-from shardlang.plans.halos import FetchHalos, ReturnHalos, overlap, own_rows, piece_at, plan_halos, stacked
+from shardlang.plans.halos import FetchHalos, ReturnHalos, Windows, overlap, own_rows, piece_at, plan_halos, stacked
 from shardlang.plans.steps import Plan, busiest_bytes
 from shardlang.rules.call import Call, Operand, Result, dense_stride
 from shardlang.rules.signature import Rule, spell
@@ -66,8 +66,12 @@ def split_rows(layout: Layout, count: int) -> Rows:
     return {d: own_rows(layout, d) for d in range(layout.ndim - count, layout.ndim) if axes_of(layout.cuts[d])}
 
 
+def as_windows(rows: Rows, ndim: int) -> Windows:
+    return tuple(tuple((run,) for run in rows[dim]) if dim in rows else None for dim in range(ndim))
+
+
 class Sliding(NamedTuple):
-    """A window that slides along one dimension: output row `o` reads input rows `o * stride - padding + k * dilation`."""
+    """A sliding window: output row `o` reads the input rows `o * stride - padding + k * dilation`."""
 
     size: int
     stride: int
@@ -120,8 +124,7 @@ class Part:
         """The exchange, or None if each rank owns all that it needs."""
         if not self._windows:
             return None
-        by_dim = (self._windows.get(dim) for dim in range(self.layout.ndim))
-        windows = tuple(None if pieces is None else tuple((rows,) for rows in pieces) for pieces in by_dim)
+        windows = as_windows(self._windows, self.layout.ndim)
         room = stacked(self.layout, windows)
         ends = (self.layout, room) if kind is FetchHalos else (room, self.layout)
         return plan_halos(kind, *ends, windows)

@@ -139,25 +139,28 @@ def _stripe(start: int, length: int) -> Stripe:
 
 
 @attrs.frozen(cache_hash=True)
-class FetchHalos(Exchange):
-    """Each rank gets its window. Any room beyond that is left uninitialised. `shift` is where the first one starts."""
+class _Halos(Exchange):
+    """`shift` is where the first window starts."""
 
     windows: Windows = attrs.field(kw_only=True)
 
     @functools.cached_property
     def route(self) -> Route:
-        return HaloRoute(self.src, self.dst, windows=self.windows, returning=False)
+        return HaloRoute(self.src, self.dst, windows=self.windows, returning=isinstance(self, ReturnHalos))
+
+    @functools.cached_property
+    def communicates(self) -> bool:  # type: ignore[override]
+        return bool(self.route.lacking.any())
 
 
 @attrs.frozen(cache_hash=True)
-class ReturnHalos(Exchange):
+class FetchHalos(_Halos):
+    """Each rank gets its window. Any room beyond that is left uninitialised."""
+
+
+@attrs.frozen(cache_hash=True)
+class ReturnHalos(_Halos):
     """Each rank gets the sum of what all windows have of its rows."""
-
-    windows: Windows = attrs.field(kw_only=True)
-
-    @functools.cached_property
-    def route(self) -> Route:
-        return HaloRoute(self.src, self.dst, windows=self.windows, returning=True)
 
 
 @functools.lru_cache(maxsize=1024)

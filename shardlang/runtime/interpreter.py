@@ -196,20 +196,22 @@ def _exchange(
 
 
 def _return_halos(transport: Transport, step: ReturnHalos, shards: Shards) -> _RequestGenerator:
-    """Terms are added in the order of their senders, so replicas get the same bits."""
-    ranks, sends, receives, terms, results = step.src.mesh.ranks, [], [], [], []
+    """Terms are added in a fixed order, so replicas get the same bits."""
+    ranks, sends, receives, results = step.src.mesh.ranks, [], [], []
+    terms: list[tuple[torch.Tensor, torch.Tensor]] = []
     for position, shard in zip(transport.positions(step.src.mesh), shards, strict=True):
         for transfer in _outgoing(step.route, position):
             sends.append(Message(ranks[position], ranks[transfer.receiver], _pack(shard, transfer.taken)))
         shape, own, others = _incoming(step.route, position)
         results.append(shard.new_zeros(shape))
         if own:
-            copy_region(results[-1], own.put, shard, own.taken)
+            terms += zip(_views(results[-1], own.put), _views(shard, own.taken), strict=True)
         for transfer in others:
             buffer = shard.new_empty(size_of(transfer.put))
             receives.append(Message(ranks[transfer.sender], ranks[position], buffer))
             terms += _with_flat_parts(_views(results[-1], transfer.put), buffer)
-    yield SendRecv(sends, receives, None)
+    if step.communicates:
+        yield SendRecv(sends, receives, None)
     for block, term in terms:
         block.add_(term)
     return results
