@@ -17,7 +17,7 @@ from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call
 from shardlang.rules.signature import Rule, names, spell
 from shardlang.rules.strategy import Strategy
-from shardlang.rules.table import rule_for
+from shardlang.rules.table import implements, rule_for
 from shardlang.tensor.actions import move
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import dense_meta, meta_of
@@ -151,6 +151,12 @@ def _is_valid(shape: Sequence[int], pad: Sequence[int]) -> bool:
         return False
     rows = zip(reversed(shape), pad[::2], pad[1::2], strict=False)
     return all(max(before, after, 1) <= size + min(before, 0) + min(after, 0) for size, before, after in rows)
+
+
+@implements("_pad_circular")
+def _pad_in_inference_mode(op: Any, x: ShardedTensor, pad: Sequence[int]) -> torch.Tensor:
+    """There the op arrives whole, below autograd."""
+    return _pad_circularly(x, pad)
 
 
 _KERNEL = _torch.intercept_for_subclasses(aten._pad_circular.default, _pad_circularly)

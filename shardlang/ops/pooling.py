@@ -27,7 +27,7 @@ from shardlang.ops.stencils import (
     planewise_rule,
     split_rows,
 )
-from shardlang.plans.halos import own_rows, piece_at, stacked
+from shardlang.plans.halos import overlap, own_rows, piece_at, stacked
 from shardlang.rules.call import Call, Result
 from shardlang.rules.signature import Rule
 from shardlang.rules.strategy import Strategy
@@ -35,6 +35,7 @@ from shardlang.rules.table import rule_for
 from shardlang.runtime.transport import identity
 
 Tensor = torch.Tensor
+WIDE = 3  # a pool that shrinks a dimension this many times may send its candidates for less than its halo
 
 
 def _coordinates(indices: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -74,7 +75,9 @@ def _rows_reading(call: Call, count: int, image: Layout, pooled: Layout) -> Rows
     if "kernel_size" not in call.named:
         return {d: [_scaled(rows, image.shape[d], pooled.shape[d]) for rows in own[d]] for d in own}
     slidings = _slidings(call, count)
-    return {d: list(map(slidings[d - image.ndim].reading, own[d])) for d in own}
+    return {
+        d: [overlap(slidings[d - image.ndim].reading(rows), range(pooled.shape[d])) for rows in own[d]] for d in own
+    }
 
 
 def _forward(count: int, call: Call, strategy: Strategy) -> Callable[..., Any]:
@@ -86,10 +89,11 @@ def _forward(count: int, call: Call, strategy: Strategy) -> Callable[..., Any]:
     def kernel_at(position: int) -> Callable[..., Any]:
         if "kernel_size" in call.named:
             return functools.partial(_max_pool, call, _slidings(call, count), source.box(position))
-        return functools.partial(_adaptive_max_pool, call, count, source.box(position), target.box(position))
+        return functools.partial(_pool_listed, call, count, source.box(position), target.box(position))
 
     stencil = Stencil(call, strategy, [source], _results(call, pooled), kernel_at)
-    if "kernel_size" not in call.named:
+    is_wide = any(image.shape[d] >= WIDE * pooled.shape[d] for d in source.rows)
+    if stencil.received and is_wide and set(call.get("dilation", [1])) == {1}:
         pool, merge = _in_two_stages(count, call, strategy)
         if merge.received < stencil.received:
             return lambda x, *_: merge(*pool(x))
@@ -113,7 +117,7 @@ def _in_two_stages(count: int, call: Call, strategy: Strategy) -> tuple[Stencil,
     def pool_at(position: int) -> Callable[..., Any]:
         shape = room.local_shape(position)
         outputs = {d: range(rows.start, rows.start + shape[d]) for d, rows in reading.box(position).items()}
-        return functools.partial(_adaptive_max_pool, call, count, own.box(position), outputs)
+        return functools.partial(_pool_listed, call, count, own.box(position), outputs)
 
     def merge_at(position: int) -> Callable[..., Any]:
         box = candidates[0].box(position)
@@ -160,22 +164,33 @@ def _max_pool(call: Call, slidings: list[Sliding], box: Box, x: Tensor) -> tuple
     return values, _flat(coordinates, call.operands[0].shape[-count:])
 
 
-def _adaptive_max_pool(call: Call, count: int, box: Box, own: Box, x: Tensor) -> tuple[Tensor, Tensor]:
+def _pool_listed(call: Call, count: int, box: Box, own: Box, x: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs `own`, as far as the rows `box` tell them.
 
-    The windows are laid end to end, and each repeats a row at its edge until all have one length.
+    The windows are laid end to end, and each repeats its last row until all have one length.
     """
     first, shape, pooled_shape = x.ndim - count, call.operands[0].shape, call.results[0].shape
+    slidings = dict(enumerate(_slidings(call, count), first)) if "kernel_size" in call.named else {}
     picked = {}
     for dim, outputs in own.items():
-        size, pooled_size = shape[dim], pooled_shape[dim]
         output = torch.arange(outputs.start, outputs.stop, device=x.device)[:, None]
-        longest = size // pooled_size if size % pooled_size == 0 else size // pooled_size + 2
-        start, last = output * size // pooled_size, ((output + 1) * size - 1) // pooled_size
-        rows = start.clamp(min=box[dim].start) + torch.arange(min(longest, len(box[dim])), device=x.device)
-        picked[dim] = torch.minimum(rows, last).clamp(max=box[dim][-1]).flatten()
+        if slidings:
+            longest, start = slidings[dim].size, output * slidings[dim].stride - slidings[dim].padding
+            last = start + longest - 1
+        else:
+            size, pooled_size = shape[dim], pooled_shape[dim]
+            longest = size // pooled_size if size % pooled_size == 0 else size // pooled_size + 2
+            start, last = output * size // pooled_size, ((output + 1) * size - 1) // pooled_size
+        length = min(longest, len(box[dim]))
+        rows = torch.minimum(start.clamp(min=box[dim].start) + torch.arange(length, device=x.device), last)
+        picked[dim] = rows.clamp(box[dim][0], box[dim][-1]).flatten()
         x = x.index_select(dim, picked[dim] - box[dim].start)
-    values, indices = call.op(x, [len(own[d]) if d in own else pooled_shape[d] for d in range(first, x.ndim)])
+        if slidings:
+            slidings[dim] = Sliding(length, length, 0, 1)
+    if slidings:
+        values, indices = call.op(x, *zip(*slidings.values(), strict=True), call["ceil_mode"])
+    else:
+        values, indices = call.op(x, [len(own[d]) if d in own else pooled_shape[d] for d in range(first, x.ndim)])
     coordinates = _coordinates(indices, x.shape[first:])
     for dim, rows in picked.items():
         coordinates[dim - first] = rows[coordinates[dim - first]]
