@@ -13,6 +13,7 @@ from placement import DEVICE, default_device
 LONG = os.environ.get("SHARDLANG_TESTS") == "long"
 ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "custom_ops", "checkpoints"]
 ON_DEVICE += ["transforms", "construction"]
+ON_DEVICE += ["halos"]
 if DEVICE == "cuda":  # the second device lacks sparse tensors, and has no kernels of its own to test
     ON_DEVICE.append("operators")
 

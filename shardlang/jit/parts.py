@@ -118,6 +118,8 @@ class Parts:
             return None  # a product or a reduction costs too much to run again
         strategy = choose(binding, call, (layout,))
         (result,) = strategy.results
+        if strategy.placement and strategy.placement.split & binding.rule.stretched:
+            return None  # its ranks would exchange halos
         if any(route.communicates for route in (*strategy.plans, plan(result, layout))) or not _is_slice(whole, result):
             return None
         parts = self._with_parts(step.reads, tensors, [route.dst for route in strategy.plans])

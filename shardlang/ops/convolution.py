@@ -14,7 +14,7 @@ import attrs
 import torch
 
 from shardlang.core.layout import Layout
-from shardlang.ops.stencils import Part, Sliding, Stencil, per_dimension, placement_of, split_rows
+from shardlang.ops.stencils import Part, Sliding, Stencil, per_dimension, placement_of, space_term, split_rows
 from shardlang.rules.call import Call
 from shardlang.rules.signature import Rule, names, spell
 from shardlang.rules.strategy import Site, Strategy
@@ -22,12 +22,10 @@ from shardlang.rules.table import rule, rule_for
 
 
 def _space(call: Call) -> list[str]:
-    count, tensors = call["weight"].ndim - 2, (*call.operands, *call.results)
-    return ["_"] * count if any(0 in tensor.shape for tensor in tensors) else names(count, "space")
+    return space_term(call, call["weight"].ndim - 2)
 
 
 def _rule(call: Call, inputs: list[str], outputs: list[str], **options: Any) -> Rule:
-    """Space is split only where a tensor has it so, because the choice of a strategy does not price halos."""
     stretched = set(_space(call)) - {"_"}
     return Rule(spell(inputs, outputs), local=_groups, stretched=stretched, unprompted="b groups in out", **options)
 

@@ -235,8 +235,7 @@ def _has_empty_windows(call: Call, count: int) -> bool:
 
 
 def _rule(count: int, windowed: Callable[..., Any], call: Call) -> Rule:
-    stays_split = not _has_empty_windows(call, count) and 0 not in call.results[0].shape
-    return planewise_rule(call, count, functools.partial(windowed, count) if stays_split else None)
+    return planewise_rule(call, count, None if _has_empty_windows(call, count) else functools.partial(windowed, count))
 
 
 for _count in (2, 3):

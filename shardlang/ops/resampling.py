@@ -17,7 +17,7 @@ import torch
 
 from shardlang.ops import taps
 from shardlang.ops.reductions import wide
-from shardlang.ops.stencils import Part, Stencil, per_dimension, placement_of, planewise_rule, space_term, split_rows
+from shardlang.ops.stencils import Part, Stencil, per_dimension, placement_of, planewise_rule, split_rows
 from shardlang.ops.taps import Taps
 from shardlang.rules.call import Call
 from shardlang.rules.signature import Rule
@@ -82,7 +82,7 @@ def _smooth(call: Call, dim: _Dimension, is_cubic: bool = False, antialias: bool
 def _matrices(matrix: Matrix, count: int, is_backward: bool, call: Call) -> dict[int, Taps] | None:
     """By dimension, the matrices from the first operand to the result; None if they would not give the op's values."""
     source, result = call.operands[0], call.results[0]
-    if 0 in result.shape:
+    if 0 in source.shape + result.shape:
         return None
     image, resampled = (result, source) if is_backward else (source, result)
     rounds = not (source.dtype.is_floating_point or source.dtype.is_complex)
@@ -96,12 +96,9 @@ def _matrices(matrix: Matrix, count: int, is_backward: bool, call: Call) -> dict
 
 
 def _rule(matrix: Matrix, count: int, is_backward: bool, call: Call) -> Rule:
-    is_split = set(space_term(call.operands, count)) != {"_"}
-    matrices = _matrices(matrix, count, is_backward, call) if is_split else None
-    if matrices is None:
+    if _matrices(matrix, count, is_backward, call) is None:
         return planewise_rule(call, count)
-    only_copies = not is_backward and all(made.weights is None for made in matrices.values())
-    return planewise_rule(call, count, functools.partial(_windowed, matrices, only_copies))
+    return planewise_rule(call, count, functools.partial(_windowed, matrix, count, is_backward))
 
 
 def _reached(matrix: Taps, pieces: Sequence[range]) -> list[range]:
@@ -113,23 +110,25 @@ def _reached(matrix: Taps, pieces: Sequence[range]) -> list[range]:
     return [range(start, stop) or range(0) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
-def _windowed(matrices: dict[int, Taps], only_copies: bool, call: Call, strategy: Strategy) -> Callable[..., Any]:
-    placement = placement_of(strategy)
+def _windowed(matrix: Matrix, count: int, is_backward: bool, call: Call, strategy: Strategy) -> Callable[..., Any]:
+    placement, matrices = placement_of(strategy), _matrices(matrix, count, is_backward, call)
+    assert matrices is not None
+    only_copies = not is_backward and all(terms.weights is None for terms in matrices.values())
     given, made = placement.inputs[0], placement.outputs[0]
 
     def stencil(source: Part, target: Part) -> Stencil:
         def kernel_at(position: int) -> Callable[..., Any]:
             inputs, outputs = source.box(position), target.box(position)
             blocks = [
-                _Block(d, matrix, inputs.get(d, range(given.shape[d])), outputs.get(d, range(made.shape[d])))
-                for d, matrix in matrices.items()
+                _Block(d, terms, inputs.get(d, range(given.shape[d])), outputs.get(d, range(made.shape[d])))
+                for d, terms in matrices.items()
             ]
             blocks.sort(key=lambda block: len(block.outputs) / len(block.inputs))  # shrink first, and grow last
             return functools.partial(_multiply, blocks, only_copies)
 
         return Stencil(call, strategy, [source], [(target, call.results[0])], kernel_at)
 
-    own_inputs, own_outputs = split_rows(given, len(matrices)), split_rows(made, len(matrices))
+    own_inputs, own_outputs = split_rows(given, count), split_rows(made, count)
     read = {d: _reached(matrices[d], pieces) for d, pieces in own_outputs.items()}
     best = stencil(Part(given, read), Part(made, own_outputs))
     if not only_copies:

@@ -179,9 +179,14 @@ def _window(x: ShardedTensor, dim: int, start: int, length: int, split: bool = T
     return wrap(view)
 
 
-def _pasted(parts: Sequence[tuple[LocalShards, tuple[int, ...]]], shape: Sequence[int], fill: Any) -> ShardedTensor:
-    """A tensor of `shape`, with each part at its offsets and `fill` elsewhere."""
-    model = max((local.meta for local, _ in parts), key=lambda f: (len(f.layout.split_axes), f.layout.nbytes))
+def _pasted(
+    parts: Sequence[tuple[LocalShards, tuple[int, ...]]],
+    shape: Sequence[int],
+    fill: Any,
+    like: TensorMeta | None = None,
+) -> ShardedTensor:
+    """A tensor of `shape`, with each part at its offsets and `fill` elsewhere. By default it is split `like` a part."""
+    model = like or max((local.meta for local, _ in parts), key=lambda f: (len(f.layout.split_axes), f.layout.nbytes))
     layout = _resized(model.layout, shape)
     result = allocate(dense_meta(layout, model.device, model.transport), fill)
     for local, offsets in parts:
@@ -238,9 +243,10 @@ def _slice_backward(grad: ShardedTensor, shape: list[int], dim: int, start: int,
     if step != 1 and (start == end or not axes_of(grad._local.meta.layout.cuts[dim])):
         return NotImplemented
     local = _settled(grad, grad._local.meta)
-    if step != 1:
-        local, start = _spread_out(local, dim, range(start, end, step)), start - start % step
-    return _pasted([(local, _along(dim, start, len(shape)))], shape, 0)
+    if step == 1:
+        return _pasted([(local, _along(dim, start, len(shape)))], shape, 0)
+    groups = _spread_out(local, dim, range(start, end, step))
+    return _pasted([(groups, _along(dim, start - start % step, len(shape)))], shape, 0, like=local.meta)
 
 
 def _spread_out(local: LocalShards, dim: int, rows: range) -> LocalShards:

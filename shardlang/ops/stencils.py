@@ -18,7 +18,7 @@ from shardlang.core.layout import Layout
 from shardlang.plans.halos import FetchHalos, ReturnHalos, Windows, overlap, own_rows, piece_at, plan_halos, stacked
 from shardlang.plans.steps import Plan, busiest_bytes
 from shardlang.rules.call import Call, Operand, Result, dense_stride
-from shardlang.rules.signature import Rule, spell
+from shardlang.rules.signature import Rule, names, spell
 from shardlang.rules.strategy import Placement, Strategy
 from shardlang.tensor.actions import Argument, LocalCall, Task, compute, move
 from shardlang.tensor.local_shards import TensorMeta, meta_of
@@ -31,21 +31,21 @@ Box: TypeAlias = dict[int, range]  # the same for one rank
 Windowed: TypeAlias = Callable[[Call, Strategy], Callable[..., Any]]
 
 
-def space_term(images: Sequence[Operand], count: int) -> list[str]:
-    """The last `count` dimensions of a term. Those that one of the `images` has split get an index."""
-    if any(0 in image.shape for image in images):
-        return ["_"] * count
-    is_split = [any(axes_of(image.layout.cuts[d]) for image in images) for d in range(-count, 0)]
-    return [f"space{d}" if split else "_" for d, split in enumerate(is_split)]
+def space_term(call: Call, count: int) -> list[str]:
+    """The indices of an image's last `count` dimensions. Those of an empty image stay whole."""
+    return ["_"] * count if any(0 in x.shape for x in (*call.operands, *call.results)) else names(count, "space")
 
 
 def planewise_rule(call: Call, count: int, windowed: Windowed | None = None) -> Rule:
-    """The rule of an op that works along the last `count` dimensions. They stay whole unless it can run `windowed`."""
-    space = space_term(call.operands, count) if windowed else ["_"] * count
-    term = ["...", *space]
+    """The rule of an op that works along the last `count` dimensions. They stay whole unless it can run `windowed`.
+
+    Space is split only where a tensor has it so, because the choice of a strategy does not price halos.
+    """
+    planes, space = names(call.operands[0].ndim - count), space_term(call, count) if windowed else ["_"] * count
     return Rule(
-        spell([term] * len(call.operands), [term] * len(call.results)),
+        spell([planes + space] * len(call.operands), [planes + space] * len(call.results)),
         local=(lambda site: {"input_size": site.shape}) if "input_size" in call.named else None,
+        unprompted=planes,
         stretched=set(space) - {"_"},
         windowed=windowed,
     )
