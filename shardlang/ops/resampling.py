@@ -28,10 +28,10 @@ Tensor = torch.Tensor
 
 
 class _Dimension(NamedTuple):
-    """One of the `count` dimensions of an image, with its sizes before and after the forward op."""
+    """One of the `ndim` dimensions of an image, with its sizes before and after the forward op."""
 
     number: int
-    count: int
+    ndim: int
     size: int
     new_size: int
 
@@ -40,12 +40,12 @@ Matrix: TypeAlias = Callable[[Call, _Dimension], Taps | None]  # None: the op mu
 
 
 def _padding(make: Callable[[int, int, int], Taps], call: Call, dim: _Dimension) -> Taps:
-    return make(dim.size, dim.new_size, call["padding"][2 * (dim.count - 1 - dim.number)])
+    return make(dim.size, dim.new_size, call["padding"][2 * (dim.ndim - 1 - dim.number)])
 
 
 def _average(call: Call, dim: _Dimension) -> Taps:
     given = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"])
-    window, stride, padding = (per_dimension(values, dim.count)[dim.number] for values in given)
+    window, stride, padding = (per_dimension(values, dim.ndim)[dim.number] for values in given)
     divisor = call["divisor_override"]
     if divisor is not None and dim.number:  # the first dimension divides for all
         divisor = 1
@@ -57,7 +57,7 @@ def _adaptive_average(call: Call, dim: _Dimension) -> Taps:
 
 
 def _scale(call: Call, dim: _Dimension) -> float | None:
-    scale = call["scales" if dim.count == 1 else f"scales_{'dhw'[dim.number - dim.count]}"]
+    scale = call["scales" if dim.ndim == 1 else f"scales_{'dhw'[dim.number - dim.ndim]}"]
     return scale if scale and scale > 0 else None
 
 

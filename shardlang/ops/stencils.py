@@ -33,7 +33,8 @@ Windowed: TypeAlias = Callable[[Call, Strategy], Callable[..., Any]]
 
 def space_term(call: Call, count: int) -> list[str]:
     """The indices of an image's last `count` dimensions. Those of an empty image stay whole."""
-    return ["_"] * count if any(0 in x.shape for x in (*call.operands, *call.results)) else names(count, "space")
+    tensors: tuple[Any, ...] = (*call.operands, *call.results)
+    return ["_"] * count if any(0 in tensor.shape for tensor in tensors) else names(count, "space")
 
 
 def planewise_rule(call: Call, count: int, windowed: Windowed | None = None) -> Rule:

@@ -70,7 +70,7 @@ def step(size: int, new_size: int, scale: float | None, aligns_corners: bool, pr
 def nearest(size: int, new_size: int, scale: float | None, is_exact: bool, precision: Any) -> Taps | None:
     """None where PyTorch's kernels disagree, so that the answer depends on which one a shape selects."""
     rows = np.arange(new_size)
-    ways = []
+    ways: list[np.ndarray] = []
     for kind in (np.float32, precision):
         positions = step(size, new_size, scale, False, kind) * (rows + 0.5 * is_exact)
         ways.append(positions.astype(np.float32))

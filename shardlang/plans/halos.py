@@ -163,7 +163,6 @@ class ReturnHalos(_Halos):
     """Each rank gets the sum of what all windows have of its rows."""
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_halos(kind: type[FetchHalos | ReturnHalos], src: Layout, dst: Layout, windows: Windows) -> Plan:
     """The plan with one step of this `kind`. The windows lie within the tensor."""
     axes = sorted(axis for cut, pieces in zip(src.cuts, windows, strict=True) if pieces for axis in axes_of(cut))

@@ -89,7 +89,7 @@ class Site:
 
 def index_cuts(binding: Binding, dims: Dims, layout: Layout) -> dict[str, Cut]:
     """The cuts that `layout` gives to the indices of a term, where the rule can use them."""
-    found = {}
+    found: dict[str, Cut] = {}
     for dim, cut in zip(dims, layout.cuts, strict=True):
         if dim and axes_of(cut) and dim[0] in binding.rule.stretched:
             found[dim[0]] = (cutting.Factor(binding.sizes[dim[0]], axes_of(cut)),)

@@ -64,6 +64,7 @@ def compare(name, mesh, space, wrap=lambda fn: fn):
 
 
 def on_real_ranks():
+    torch.manual_seed(0)
     for name in ("conv2d", "conv2d that widens", "transposed 2d", "wide max pool", "bicubic", "circular", "roll"):
         compare(name, sl.Mesh((2, 2)), "S0S1")
         compare(name, sl.Mesh(4), "S0R", sl.jit)
@@ -194,7 +195,7 @@ def test_price_counts_a_tiles_halo_and_auto_shard_splits_one_large_image():
         model, x = nn.Conv2d(8, 8, 3, padding=1), torch.empty(1, 8, 4096, 4096)
     tiles = sl.price(model, (x,), sl.Mesh((8, 8)), {}, inputs={0: "RRS0S1"}, training=False)
     assert max(tiles.received) == 4 * 8 * (4 * 512 + 4)
-    assert sl.auto_shard(model, (x,), sl.Mesh(4)).inputs[0] in ("RRS0R", "RRRS0")
+    assert sl.auto_shard(model, (x,), sl.Mesh(4)).inputs["0"] in ("RRS0R", "RRRS0")
 
 
 def test_the_unet_stays_split_for_the_bytes_by_hand():
