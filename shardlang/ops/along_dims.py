@@ -1,4 +1,4 @@
-"""Ops that need some dimensions whole and treat the others as a batch: scans, sorts, FFTs, diagonals."""
+"""Ops that need some dimensions whole and treat the others as a batch: gates, repeats, triangles, diagonals."""
 
 from __future__ import annotations
 
@@ -22,14 +22,9 @@ def _alike(call: Call, whole: Iterable[int], **options: Any) -> Rule:
     return Rule(spell([term] * len(call.operands), [term] * len(call.results)), **options)
 
 
-@rule_for(
-    """
-    sort.default sort.stable topk cumsum.default cumprod.default cummax.default cummin.default logcumsumexp.default
-    glu glu_backward linalg_cross slice_scatter _fft_r2c _fft_c2r _fft_c2c
-    """
-)
+@rule_for("glu glu_backward linalg_cross slice_scatter")
 def _along_rule(call: Call) -> Rule:
-    return _alike(call, call["dim"] if isinstance(call["dim"], list | tuple) else [call["dim"]])
+    return _alike(call, [call["dim"]])
 
 
 @rule_for("roll")

@@ -126,7 +126,7 @@ def recorded(second="S1R"):
     x, y = sl.randn((256, 32), "S0R", MESH), sl.randn((8,), "S0", MESH)
     with sl.record() as graph:
         model(x).square().sum().backward()
-        y.histc()
+        y.median()
     return graph
 
 
@@ -136,7 +136,7 @@ def test_the_report_puts_first_a_change_that_really_helps(tmp_path):
     graph.save(tmp_path / "report.json")
     data = json.loads((tmp_path / "report.json").read_text())
     fallback, move = data["findings"][:2]
-    assert (fallback["op"], fallback["change"]["to"]) == ("aten.histc.default", "R")
+    assert (fallback["op"], fallback["change"]["to"]) == ("aten.median.default", "R")
     assert (move["change"]["tensor"], move["times"]) == (f"{ODD_NAME}.*.2.weight", 3)
     assert move["change"]["bytes_before"] == max(graph.received)
     assert move["change"]["bytes_after"] == max(recorded(move["change"]["to"]).received) < max(graph.received)

@@ -135,10 +135,10 @@ def test_the_strategies_of_matmul_are_priced_and_the_first_is_taken():
 
 def test_an_op_without_a_rule_warns_once_and_names_the_line():
     x = torch.randn(4, 4)
-    with pytest.warns(sl.FallbackWarning, match=r"histc.*test_rules\.py:\d+") as warnings:
-        found = [sl.shard(x, "S0R", MESH).histc(3) for _ in range(2)]
+    with pytest.warns(sl.FallbackWarning, match=r"median.*test_rules\.py:\d+") as warnings:
+        found = [sl.shard(x, "S0R", MESH).median() for _ in range(2)]
     assert len(warnings) == 1
-    same(found[0], x.histc(3))
+    same(found[0], x.median())
 
 
 OPTIMIZERS = [
