@@ -58,7 +58,7 @@ def _next_to_a_whole_dim(layout: Layout, dims: list[int]) -> int:
 
 
 def _transposed(x: ShardedTensor, dim: int, waiting: Collection[int]) -> ShardedTensor:
-    """`x` with `dim` whole. Each axis goes where it leaves small shards, and if possible will not have to move again."""
+    """`x` with `dim` whole. Each axis goes where it leaves small shards, and at best need not move again."""
     axes, grid = axes_of(x.sharding.cuts[dim]), x.mesh.shape
     layout = x.sharding.without(axes)
     for axis in axes:

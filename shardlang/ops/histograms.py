@@ -45,8 +45,9 @@ def _count_between(position: int, shard: Tensor, low: Tensor, high: Tensor, bins
 @implements("bincount.default")
 def _bincount(op: Any, x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     """The result's length is read from the data. Arguments that one device would refuse are left to it."""
-    is_valid = x.ndim == 1 and x.dtype in _COUNTABLE and minlength >= 0 and (weights is None or weights.shape == x.shape)
-    if not is_valid or not len(x) or not isinstance(x, ShardedTensor):
+    if x.ndim != 1 or x.dtype not in _COUNTABLE or minlength < 0 or (weights is not None and weights.shape != x.shape):
+        return NotImplemented
+    if not len(x) or not isinstance(x, ShardedTensor):
         return NotImplemented
     largest = int(x.long().masked_fill(x < 0, _HAS_NEGATIVES).amax())
     if largest == _HAS_NEGATIVES:

@@ -1,6 +1,6 @@
 """Matrix factorisations and solvers. They are split over the batch, which may broadcast, and over right-hand sides.
 
-Two also work on a matrix that is itself split: see `tall_qr.py` and `substitution.py`.
+Some also work on a matrix that is itself split: see `tall_qr.py` and `substitution.py`.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
 from shardlang.ops.indexing import held_indices
 from shardlang.ops.stages import locally, moved, split_or_whole
-from shardlang.ops.substitution import substitution_bytes, solve_by_blocks
-from shardlang.ops.tall_qr import tall_qr
+from shardlang.ops.substitution import solve_by_blocks, substitution_bytes
+from shardlang.ops.tall_qr import tall_pinv, tall_qr
 from shardlang.rules.call import Call
 from shardlang.rules.signature import Rule, names, spell
 from shardlang.rules.strategy import Site
@@ -35,7 +35,6 @@ _FACTORISATIONS = {
         linalg_cholesky_ex cholesky cholesky_inverse linalg_inv_ex geqrf _linalg_svd _linalg_eigh linalg_eig
         _linalg_eigvals _linalg_det _linalg_slogdet linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_matrix_exp
     """,
-    (MATRIX, (), ()): "linalg_pinv.atol_rtol_tensor",
     (MATRIX, VECTOR): "lu_unpack linalg_householder_product",
 }
 # The same, with None for the right-hand sides.
@@ -140,6 +139,16 @@ def _qr_rule(call: Call) -> Rule | None:
         if (found := split_or_whole(call, Rule(signature, across="m", via=tall_qr))).via:
             return found
     return _factorisation_rule([MATRIX], call)
+
+
+@rule_for("linalg_pinv.atol_rtol_tensor")
+def _pinv_rule(call: Call) -> Rule | None:
+    rows, columns = call.operands[0].shape[-2:]
+    if rows > columns:
+        signature = _signature(call, [("m", "_"), (), ()], [("_", "m")])
+        if (found := split_or_whole(call, Rule(signature, across="m", via=tall_pinv))).via:
+            return found
+    return _factorisation_rule([MATRIX, (), ()], call)
 
 
 @rule_for("_linalg_check_errors")

@@ -17,6 +17,7 @@ from shardlang import _torch
 from shardlang.core import cuts as cutting
 from shardlang.core.cuts import Cut, Factor, axes_of
 from shardlang.core.layout import Layout
+from shardlang.core.stripes import Holding
 from shardlang.ops.indexing import held_indices
 from shardlang.ops.reductions import wide
 from shardlang.ops.stages import along, locally, made_whole, with_cut
@@ -93,7 +94,7 @@ class _Scan:
         parts = [part.unflatten(self.dim, (self.own_runs(position).length, -1)) for part in parts]
         return [part.flip(self.dim + 1) for part in parts] if self.backwards else parts
 
-    def own_runs(self, position: int) -> Any:
+    def own_runs(self, position: int) -> Holding:
         mesh = self.layout.mesh
         return cutting.holding(self.factors[0], mesh.shape, mesh.coords(position))
 
@@ -161,16 +162,21 @@ _SCANNING_NODES = ("CumsumBackward0", "CumprodBackward0", "LogcumsumexpBackward0
 
 @attrs.frozen
 class _FlipInto:
+    """Fills `target` with the flip of `origin`."""
+
     dim: int
 
     def __call__(self, target: LocalShards, origin: LocalShards) -> None:
         flipped = execute(aten.flip.default, (wrap(origin), [self.dim]), {}, by_rule=True)._local
         move(flipped, plan(flipped.meta.layout, target.meta.layout), into=target)
 
+    def push(self, copy: LocalShards, source: LocalShards) -> None:
+        self(source, copy)
+
 
 def _with_deferred_flip(source: LocalShards, dim: int) -> ShardedTensor:
     """The flip of `source`, which nothing else may write to."""
-    copy = link_to_source(allocate(source.meta), source, _FlipInto(dim), _FlipInto(dim))
+    copy = link_to_source(allocate(source.meta), source, _FlipInto(dim), _FlipInto(dim).push)
     assert copy.write_through is not None
     copy.write_through.seen -= 1
     return wrap(copy)
@@ -180,8 +186,9 @@ def _before_deferred_flip(x: Tensor, dim: int) -> LocalShards | None:
     """The tensor of which `x` is the deferred flip along `dim`, if it is one."""
     if not isinstance(x, ShardedTensor) or (link := x._local.write_through) is None:
         return None
-    is_all_of_it = link.copy.shards is x._local.shards
-    return link.source if is_all_of_it and link.pull in (_FlipInto(dim), _FlipInto(dim + x.ndim)) else None
+    if link.copy.shards is not x._local.shards or x._local.memory.exposed:  # a view, or open to unseen writes
+        return None
+    return link.source if link.pull in (_FlipInto(dim), _FlipInto(dim + x.ndim)) else None
 
 
 @primitive
@@ -221,3 +228,16 @@ def _split_scan(op: Any, meta: TensorMeta, dim: int) -> Call | None:
     """The call of `op` on such a tensor, if it is best run with `dim` split."""
     call = Call(op, (meta, dim), {})
     return call if axes_of(meta.layout.cuts[dim]) and _scan_rule(call).via else None
+
+
+def _scatter_in_a_gradient(op: Any, target: Tensor, dim: int, index: Tensor, terms: Tensor) -> Any:
+    """The gradient of `cummax` is added into plain zeros. Once those are split too, few terms leave their rank."""
+    node = _torch.backward_node()
+    if node is None or node.name() not in ("CummaxBackward0", "CumminBackward0") or isinstance(target, ShardedTensor):
+        return NotImplemented
+    if not isinstance(index, ShardedTensor) or index.shape != target.shape:
+        return NotImplemented
+    return op(torch.zeros_like(index, dtype=target.dtype) + target, dim, index, terms)
+
+
+TABLE.define("scatter_add.default", implementation=_scatter_in_a_gradient, reads_autograd=True)

@@ -16,11 +16,10 @@ import attrs
 import torch
 
 from shardlang import _torch
-from shardlang.core.cuts import axes_of
+from shardlang.core.cuts import axes_of, whole
 from shardlang.core.layout import Layout
 from shardlang.ops.indexing import to_global
 from shardlang.ops.stages import along, each_holding, in_intervals, locally, made_whole, with_cut
-from shardlang.core.cuts import whole
 from shardlang.plans.collectives import groups_along, standard_pieces, with_size
 from shardlang.rules.call import Call
 from shardlang.rules.signature import Rule, names, spell

@@ -34,7 +34,7 @@ from shardlang.tensor.write_through import current
 def split_or_whole(
     call: Call, rule: Rule, sends: Callable[[Sequence[Layout]], float] | None = None, margin: float = 1
 ) -> Rule:
-    """`rule`, if its `via` sends fewer bytes than it takes to make its `across` indices whole. Else a rule that does so.
+    """`rule` if its `via` sends fewer bytes than making its `across` indices whole does; else the rule for that.
 
     `via` is priced by a run without data, unless `sends` gives its bytes from the operands' layouts. It may send
     `margin` times as much as a way that gathers, since its results stay split.
@@ -58,8 +58,9 @@ def split_or_whole(
 def along(call: Call, dims: Iterable[int], via: Callable[..., Any], **pricing: Any) -> Rule:
     """The same for an op of one tensor, whose results have its dimensions. Along `dims` they may have other sizes."""
     source, term = call.operands[0], names(call.operands[0].ndim)
-    results = [[t if a == b else "_" for t, a, b in zip(term, source.shape, r.shape, strict=True)] for r in call.results]
-    rule = Rule(spell([term], results), across=[term[d] for d in dims if term], via=via)
+    sizes = zip(term, source.shape, call.results[0].shape, strict=True)
+    result = [name if old == new else "_" for name, old, new in sizes]
+    rule = Rule(spell([term], [result] * len(call.results)), across=[term[d] for d in dims if term], via=via)
     return split_or_whole(call, rule, **pricing)
 
 

@@ -38,6 +38,20 @@ def tall_qr(a: ShardedTensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     return q, r
 
 
+def tall_pinv(a: Tensor, *, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False) -> Tensor:
+    """R has the singular values of `a`. The default tolerance must still be that for the shape of `a`."""
+    q, r = torch.linalg.qr(a)
+    if rtol is None:
+        rtol = r.new_full((), default_tolerance(a), dtype=torch.float64)
+        rtol = rtol if atol is None else rtol * (atol <= 0)
+    return torch.linalg.pinv(r, atol=atol, rtol=rtol) @ q.mH
+
+
+def default_tolerance(a: Tensor) -> float:
+    """Singular values this many times the largest count as zero."""
+    return torch.finfo(a.dtype).eps * max(a.shape[-2:])
+
+
 def _top_count(position: int, layout: Layout) -> int:
     """How many of the first n rows a rank holds. They start its shard."""
     return layout.holdings(position)[-2].below(layout.shape[-1])
