@@ -29,17 +29,16 @@ def substitution_bytes(left: bool, layouts: Sequence[Layout]) -> float:
     dim = b.ndim - (2 if left else 1)
     if in_intervals(b, dim) != b:
         return math.inf
-    sides = math.prod(with_size(b.local_shape(0), dim, 1))
-    batch = math.prod(torch.broadcast_shapes(a.local_shape(0)[:-2], b.local_shape(0)[:-2]))
-    broadcast = batch // max(math.prod(b.local_shape(0)[:-2]), 1)
-    return (b.mesh.count(axes_of(b.cuts[dim])) - 1) * b.local_shape(0)[dim] * sides * broadcast * b.dtype.itemsize
+    batch = torch.broadcast_shapes(a.local_shape(0)[:-2], b.local_shape(0)[:-2])
+    block = math.prod((*batch, *b.local_shape(0)[-2:])) * b.dtype.itemsize
+    return (b.mesh.count(axes_of(b.cuts[dim])) - 1) * block
 
 
 def solve_by_blocks(a: Any, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     if not left:
         return solve_by_blocks(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
-    given = [a.sharding, b.sharding]
-    axes, by_rows = axes_of(given[1].cuts[-2]), bool(axes_of(given[0].cuts[-2]))
+    axes, by_rows = axes_of(b.sharding.cuts[-2]), bool(axes_of(a.sharding.cuts[-2]))
+    given = [in_intervals(a.sharding, a.ndim - (2 if by_rows else 1)), in_intervals(b.sharding, b.ndim - 2)]
     lengths = standard_pieces(a.shape[-1], tuple(a.mesh.shape[axis] for axis in axes))
     # A batch dimension of the result is cut as in an operand that does not broadcast it.
     pairs = itertools.zip_longest(*(reversed(layout.cuts[:-2]) for layout in given), fillvalue=whole(1))
