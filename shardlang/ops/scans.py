@@ -227,7 +227,8 @@ def _scan_of_a_flip(op: Any, x: Tensor, dim: int, dtype: torch.dtype | None = No
 def _split_scan(op: Any, meta: TensorMeta, dim: int) -> Call | None:
     """The call of `op` on such a tensor, if it is best run with `dim` split."""
     call = Call(op, (meta, dim), {})
-    return call if axes_of(meta.layout.cuts[dim]) and _scan_rule(call).via else None
+    rule = _scan_rule(call)
+    return call if axes_of(meta.layout.cuts[dim]) and rule and rule.via else None
 
 
 def _scatter_in_a_gradient(op: Any, target: Tensor, dim: int, index: Tensor, terms: Tensor) -> Any:
