@@ -16,6 +16,7 @@ from shardlang.tensor.dispatch import Primitive
 from shardlang.tensor.sharded import ShardedTensor
 
 Tensor = torch.Tensor
+_DEFAULT_DRIVERS = {"cpu": "gelsy", "cuda": "gels"}
 _LAPACK_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -33,7 +34,7 @@ def _lstsq(op: Any, a: Tensor, b: Tensor, rcond: float | None = None, *, driver:
         r = torch.linalg.qr(torch.cat([a, b.unsqueeze(-1) if are_vectors else b], -1), "r").R
         rcond = default_tolerance(a) if rcond is None else rcond
         return op(r[..., :columns], r[..., columns] if are_vectors else r[..., columns:], rcond, driver=driver)
-    driver = driver or ("gelsy" if a.device.type == "cpu" else "gels")
+    driver = driver or _DEFAULT_DRIVERS.get(a.device.type)
     has_known_shapes = driver in ("gels", "gelsy") or (driver in ("gelsd", "gelss") and rows <= columns)
     if not has_known_shapes or (a.ndim == 2 and not a.sharding.replicated):
         return NotImplemented

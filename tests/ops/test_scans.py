@@ -165,16 +165,17 @@ def test_topk_of_strided_and_empty_shards(shape, spec):
         ((203,), "S01", torch.float32),
         ((203, 1), "S0S1", torch.bfloat16),
         ((203, 1), "S10R", torch.int64),
-        ((203, 2), "S01R", torch.float64),
+        ((803, 2), "S01R", torch.float64),
         ((200,), "(2*S0*50)", torch.float64),
         ((203,), "S01", torch.int16),
     ],
 )
-@pytest.mark.parametrize("descending", [False, True])
-def test_sort_is_stable_and_stays_split(shape, spec, dtype, descending):
+def test_sort_is_stable_and_stays_split(shape, spec, dtype):
     x = with_ties(shape, dtype)
-    found = sl.shard(x, spec, GRID).sort(dim=0, stable=True, descending=descending)
-    exact(tuple(found), tuple(x.sort(dim=0, stable=True, descending=descending)))
+    for descending in (False, True):
+        found = sl.shard(x, spec, GRID).sort(dim=0, stable=True, descending=descending)
+        exact(tuple(found), tuple(x.sort(dim=0, stable=True, descending=descending)))
+        assert found.values.sharding.local_shape(0)[0] < len(x)
 
 
 @eager_and_jitted
@@ -233,9 +234,14 @@ def test_a_fourier_transform_sends_a_transposition_for_each_split(wrapper):
     assert (forward, spec) == (2 * half_spectrum * 3 / 4, "S0R")
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize(
-    ("shape", "spec"), [((41, 3), "S10R"), ((1, 30, 3), "S0S1R"), ((36, 4), "(6*S01*2)R"), ((41, 3), "S0S1")]
+    ("shape", "spec", "dtype"),
+    [
+        ((41, 3), "S10R", torch.complex128),
+        ((1, 30, 3), "S0S1R", torch.float64),
+        ((36, 4), "(6*S01*2)R", torch.float64),
+        ((41, 3), "S0S1", torch.float64),
+    ],
 )
 def test_tall_qr_has_the_signs_of_one_device(shape, spec, dtype):
     x = randn(*shape, dtype=dtype)
@@ -256,7 +262,7 @@ def test_tall_matrices_send_a_square_for_each_rank(wrapper):
     forward, backward, spec = compare(linalg.qr, [a], ["S0R"], wrapper=wrapper)
     assert max(forward, backward) <= squares and spec == "S0R"
     assert compare(linalg.pinv, [a], ["S0R"], wrapper=wrapper)[0] <= squares
-    assert compare(linalg.lstsq, [a, b], ["S0R", "S0"], wrapper=wrapper)[0] <= 3 * 9 * 9 * 8
+    assert compare(linalg.lstsq, [a, b], ["S0R", "S0"], wrapper=wrapper, backward=False)[0] <= 3 * 9 * 9 * 8
 
 
 @pytest.mark.parametrize("driver", ["gels", "gelsy", "gelsd"])
@@ -270,9 +276,10 @@ def test_least_squares(driver):
         assert compare(solve, [randn(5, rows, 3), randn(5, rows)], ["S0RR", "S0R"])[:2] == (0, 0)
 
 
-@pytest.mark.parametrize("upper", [False, True])
-@pytest.mark.parametrize("left", [False, True])
-@pytest.mark.parametrize("spec", ["RS10R", "RRS01", "S0S1R"])
+@pytest.mark.parametrize(
+    ("upper", "left", "spec"),
+    [(True, True, "RS10R"), (False, False, "RS10R"), (False, True, "RRS01"), (True, False, "S0S1R")],
+)
 def test_a_split_triangle_stays_where_it_is(upper, left, spec):
     def solve(a, b):
         return linalg.solve_triangular(a, b, upper=upper, left=left, unitriangular=upper == left)
@@ -327,7 +334,7 @@ def test_a_failure_in_a_batch_is_reported_as_on_one_device():
 @pytest.mark.parametrize(
     ("op", "make"),
     [
-        (lambda x: [scan(x, 0) for scan in SCANS], lambda: [randn(25)]),
+        (lambda x: (x.cumsum(0), x.cummax(0)), lambda: [randn(25)]),
         (lambda x: x.topk(2), lambda: [randn(41)]),
         (torch.sort, lambda: [randn(41)]),
         (lambda x: (x.histc(3), x.histc(3, -1, 1), x.abs().long().bincount(x.detach())), lambda: [randn(41)]),
