@@ -163,7 +163,7 @@ def test_topk_of_strided_and_empty_shards(shape, spec):
     ("shape", "spec", "dtype"),
     [
         ((203,), "S01", torch.float32),
-        ((203, 1), "S0S1", torch.bfloat16),
+        ((803, 1), "S0S1", torch.bfloat16),
         ((203, 1), "S10R", torch.int64),
         ((803, 2), "S01R", torch.float64),
         ((200,), "(2*S0*50)", torch.float64),
