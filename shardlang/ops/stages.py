@@ -37,7 +37,7 @@ def split_or_whole(
     """`rule` if its `via` sends fewer bytes than making its `across` indices whole does; else the rule for that.
 
     `via` is priced by a run without data, unless `sends` gives its bytes from the operands' layouts. It may send
-    `margin` times as much as a way that gathers, since its results stay split.
+    `margin` times as much as a way that gathers everything on one rank or on all, since its results stay split.
     """
     whole = attrs.evolve(rule, whole=rule.whole | rule.across, across=(), via=None)
     if any(0 in operand.shape for operand in call.operands):
@@ -51,7 +51,8 @@ def split_or_whole(
     usual, layouts = choose(bind(whole, call), call), split.placement.inputs
     assert usual.placement is not None
     own = _bytes(split.plans) + (sends(layouts) if sends else _trial(call, rule, split))
-    gathers = len(usual.placement.axes) < len(split.placement.axes)
+    axes = [axis for index, cut in split.placement.cuts.items() if index in rule.across for axis in axes_of(cut)]
+    gathers = usual.placement.inputs[0].nbytes >= layouts[0].without(axes).nbytes
     return rule if own < _bytes(usual.plans) * (margin if gathers else 1) else whole
 
 
