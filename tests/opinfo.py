@@ -25,6 +25,7 @@ from placement import DEVICE
 from torch.utils._pytree import tree_leaves, tree_map
 
 import shardlang as sl
+from shardlang.tensor import observers
 
 if not importlib.util.find_spec("expecttest"):  # the database only wants a base class; GPU images often lack it
     sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
@@ -36,9 +37,10 @@ hypothesis.settings.load_profile(_profile)  # that import loads PyTorch's own, w
 MESH = sl.Mesh((2, 3), simulate=True)
 SAMPLES = 12
 KERNELS = "cuda" if DEVICE == "cuda" else "cpu"  # the second device has the CPU's
-OUTCOMES = ["by rules", "by gathering", "refused", "raised", "wrong"]  # from best to worst
+OUTCOMES = ["stays split", "made whole", "by gathering", "refused", "raised", "wrong"]  # from best to worst
 MEANINGS = [
-    "Right, with no gather fallback",
+    "Right, and stays split",
+    "Right, with no gather fallback, but its rule makes a split operand whole in some sample",
     "Right, with the gather fallback in some sample",
     "Refused with a `ShardingError`",
     "Raised another error",
@@ -108,6 +110,16 @@ class Draws(torch.utils._python_dispatch.TorchDispatchMode):
         return result
 
 
+class MadeWhole(observers.Observer):
+    """Notes each split that a rule gathers, whatever its size, in the parts of a decomposed op too."""
+
+    def __init__(self):
+        self.found = set()
+
+    def chose(self, strategy):
+        self.found.update(f'dimension {dim} of {x.shape} as "{x.layout.spec}"' for x, dim in strategy.made_whole)
+
+
 def _random_state():
     with torch.utils._python_dispatch._disable_current_modes():
         own = [] if DEVICE == "cpu" else [torch.get_device_module(DEVICE).get_rng_state()]
@@ -157,8 +169,9 @@ def check(op, count=SAMPLES, seed=0):
 
 
 def attempt(op, sample, place, expected, by_value):
+    made_whole = MadeWhole()
     try:
-        with sl.record() as graph:
+        with sl.record() as graph, observers.observing(made_whole):
             found = run(op, sample, place)
     except sl.ShardingError as error:
         return "refused", str(error)
@@ -169,7 +182,9 @@ def attempt(op, sample, place, expected, by_value):
     except (AssertionError, TypeError, AttributeError) as error:
         return "wrong", str(error)
     gathered = sorted({node.op for node in graph.nodes if node.fallback})
-    return "by gathering" if gathered else "by rules", " ".join(gathered)
+    if gathered:
+        return "by gathering", " ".join(gathered)
+    return "made whole" if made_whole.found else "stays split", "; ".join(sorted(made_whole.found))
 
 
 def check_at(index):
@@ -180,8 +195,12 @@ def check_at(index):
 def pinned():
     """Each operator's outcome, as the page has it."""
     sections = PAGE.read_text("utf-8").split("\n## ")[1:]
-    outcomes = dict(zip(MEANINGS, OUTCOMES, strict=True))
-    return {name: outcomes[text.partition("\n")[0]] for text in sections for name in names_in(text)}
+    return {name: outcome_of(text) for text in sections for name in names_in(text)}
+
+
+def outcome_of(section):
+    heading = section.partition("\n")[0]
+    return next(outcome for outcome, meaning in zip(OUTCOMES, MEANINGS, strict=True) if meaning.startswith(heading))
 
 
 def names_in(section):
@@ -197,13 +216,17 @@ def page(results):
         f"{torch.__version__}'s `op_db` that take a dense tensor on the CPU, on a simulated 2x3 mesh. Each runs up to "
         f"{SAMPLES} samples, mostly in float64, with a random spec for each tensor, and its values and gradients are "
         "compared with plain PyTorch's. An operator counts by its worst sample. Where values are random or "
-        "uninitialised, only shapes and dtypes are compared. A rule may still move data: `sort` needs the sorted "
-        "dimension whole. An operator that gathers gives a `FallbackWarning` naming your line. The tests "
+        "uninitialised, only shapes and dtypes are compared. An operator stays split if no rule gathers an operand "
+        "because it cannot work with its split. It may still move data: a split may go to another dimension, and of "
+        "two operands whose splits clash, one gives way. A gather fallback gives a `FallbackWarning` naming your line, "
+        "and so does a rule that makes an operand of 512 KiB or more whole; here that counts at any size. The tests "
         "hold each operator to its outcome here."
     )
     lines = ["# Operators", "", textwrap.fill(intro, 110), "", "| Outcome | Operators | Share |", "|---|---|---|"]
     rows = list(zip(MEANINGS, (names[outcome] for outcome in OUTCOMES), strict=True))
     lines += [f"| {meaning} | {len(found)} | {len(found) / len(results):.1%} |" for meaning, found in rows]
+    right = sum(len(names[outcome]) for outcome in OUTCOMES[: OUTCOMES.index("refused")])
+    lines += ["", f"In all, {right} are right, and {len(names['stays split'])} of those stay split."]
     for meaning, found in rows[::-1]:
         lines += ["", f"## {meaning}", "", textwrap.fill(", ".join(found), 110)] if found else []
     return "\n".join(lines) + "\n"

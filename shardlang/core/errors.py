@@ -49,7 +49,7 @@ class EagerOnlyError(ShardingError):
 
 
 class FallbackWarning(UserWarning):
-    """A result is right, but came the slow way: an op without a rule ran whole, or `jit` ran a call op by op."""
+    """A result is right, but came the slow way: an op gathered its operands, or `jit` ran a call op by op."""
 
     __module__ = "shardlang"
 

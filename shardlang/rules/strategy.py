@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import attrs
 import torch
@@ -23,7 +23,7 @@ from shardlang.core.stripes import Holding
 from shardlang.plans.planner import chain, plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.binding import Binding, Dims
-from shardlang.rules.call import Call
+from shardlang.rules.call import Call, Operand
 from shardlang.rules.traits import NO_TRAITS, Traits
 
 Hints: TypeAlias = dict[str, list[Cut]]
@@ -165,6 +165,13 @@ def place(binding: Binding, call: Call, cuts: dict[str, Cut]) -> Iterator[Placem
         yield Placement(binding, cuts, inputs, outputs)
 
 
+class MadeWhole(NamedTuple):
+    """An operand that is gathered along `dim`, because the op's rule cannot work with that split."""
+
+    operand: Operand
+    dim: int
+
+
 @attrs.frozen(repr=False)
 class Strategy:
     """A way to run an op: the plans that bring its operands into place, and its results' layouts."""
@@ -173,6 +180,7 @@ class Strategy:
     results: tuple[Layout, ...]
     placement: Placement | None = attrs.field(default=None, eq=False)
     traits: Traits = attrs.field(default=NO_TRAITS, eq=False)  # of the results
+    made_whole: tuple[MadeWhole, ...] = attrs.field(default=(), eq=False)
 
     @property
     def after(self) -> tuple[Plan, ...]:
@@ -206,7 +214,27 @@ def placed(
 ) -> Strategy:
     """The strategy that runs `call` in `placement`. `used` are the mesh axes that split some operand."""
     pairs = zip(call.operands, placement.inputs, strict=True)
-    return Strategy(tuple(_input_plan(o.layout, new, used) for o, new in pairs), results, placement, traits)
+    plans = tuple(_input_plan(o.layout, new, used) for o, new in pairs)
+    return Strategy(plans, results, placement, traits, tuple(_made_whole(call, placement)))
+
+
+def _made_whole(call: Call, placement: Placement) -> Iterator[MadeWhole]:
+    """A split that the rule could use is given up only for another operand's, which is how parallelisms work.
+
+    Nor does a split count that moves to another dimension, or one over which a weight is merely stored.
+    """
+    binding = placement.binding
+    for operand, dims, needed in zip(call.operands, binding.inputs, placement.inputs, strict=True):
+        given, role = operand.layout, operand.traits.role
+        if given.cuts == needed.cuts:
+            continue
+        usable = [cut for index, cut in index_cuts(binding, dims, given).items() if index in binding.free]
+        kept = [cut for cut, size in zip(needed.cuts, needed.shape, strict=True) if size > 1]
+        harmless = {*axes_of(sum(usable + kept, ())), *(role.storage if role else ())}
+        for dim, cut in enumerate(given.cuts):
+            lost = [axis for axis in axes_of(cut) if axis not in harmless]
+            if given.mesh.count(lost) > 1 and given.shape[dim] > 1 and operand.stride[dim] and 0 not in given.shape:
+                yield MadeWhole(operand, dim)
 
 
 def imposed(call: Call, inputs: Iterable[Layout], outputs: Iterable[Layout]) -> Strategy:

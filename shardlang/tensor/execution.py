@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -14,10 +15,11 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import FallbackWarning, user_line
 from shardlang.core.layout import Layout
+from shardlang.core.text import format_bytes
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, Operand, Result, leaves, leaves_of, same_strides, substitute
 from shardlang.rules.schemas import is_view, written_names
-from shardlang.rules.strategy import Site, Strategy
+from shardlang.rules.strategy import MadeWhole, Site, Strategy
 from shardlang.rules.table import TABLE
 from shardlang.runtime.transport import identity
 from shardlang.tensor import history, observers
@@ -29,6 +31,7 @@ from shardlang.tensor.replicas import always_varies, deterministically, from_fir
 from shardlang.tensor.sharded import ShardedTensor, local_of, replicated_shards, require_shards, wrap
 from shardlang.tensor.write_through import record_write, write_through_copy
 
+WARNING_BYTES = 1 << 19  # the size from which an operand that a rule makes whole is worth a warning
 _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 
 # Takes args, kwargs, the operands (each a `LocalShards` or a plain tensor) and the scalars that are not in the key.
@@ -52,6 +55,8 @@ class PlacedOperands:
             for i, plan in enumerate(strategy.plans)
             if plan.steps or (i in plain and i in aliased)
         ]
+        large = (whole for whole in strategy.made_whole if _stored_bytes(whole.operand) >= WARNING_BYTES)
+        self.made_whole = next(large, None)
 
     def _plain_operand(self, i: int) -> history.PlainOperand | None:
         """None if the op need not read the operand, which may then be uninitialised."""
@@ -78,6 +83,8 @@ class PlacedOperands:
     def place(self, operands: list[Any]) -> list[LocalShards]:
         for observer in observers.active():
             observer.chose(self.strategy)
+        if self.made_whole:
+            _warn(_Warning(self.call.op, user_line(), self.made_whole))
         for i, compared in self.plain.items():
             tensor, operands[i] = operands[i], replicated_shards(operands[i], self.metas[i])
             operands[i].memory.history = history.PLAIN
@@ -283,17 +290,42 @@ def _returned_arguments(call: Call) -> dict[int, tuple[int, str]]:
 def report_fallback(op: Any) -> None:
     for observer in observers.active():
         observer.fell_back(op)
-    _warn(op, user_line())
+    _warn(_Warning(op, user_line()))
+
+
+def _stored_bytes(operand: Operand) -> int:
+    """The size of the whole tensor. An expanded dimension takes no memory."""
+    sizes = (size for size, step in zip(operand.shape, operand.stride, strict=True) if step)
+    return math.prod(sizes) * operand.dtype.itemsize
+
+
+@attrs.frozen
+class _Warning:
+    """That an op gathers. Those for one op and one line are equal, so only the first is given."""
+
+    op: Any
+    line: str
+    made_whole: MadeWhole | None = attrs.field(default=None, eq=False)  # None if the op has no rule
+
+    def __str__(self) -> str:
+        if self.made_whole is None:
+            return (
+                f"{self.op} at {self.line} has no sharding rule, so its inputs are gathered and every rank runs it "
+                "whole. The result is right; to save the bytes, give it a rule with sharded_op."
+            )
+        operand, dim = self.made_whole
+        return (
+            f"{self.op} at {self.line} cannot work with the split of dimension {dim}, so its operand of shape "
+            f'{operand.shape} and spec "{operand.layout.spec}" ({format_bytes(_stored_bytes(operand))}) is gathered '
+            "whole along it. The result is right; to save the bytes, split a dimension that the op does not work "
+            "along, or write the step with shard_map. If the gather is meant, ask for it first with reshard."
+        )
 
 
 @functools.lru_cache(maxsize=1024)
-def _warn(op: Any, line: str) -> None:
-    path, _, number = line.rpartition(":")
-    text = (
-        f"{op} at {line} has no sharding rule, so its inputs are gathered and every rank runs it whole. "
-        "The result is right; to save the bytes, give it a rule with sharded_op."
-    )
-    warnings.warn_explicit(text, FallbackWarning, path, int(number))
+def _warn(warning: _Warning) -> None:
+    path, _, number = warning.line.rpartition(":")
+    warnings.warn_explicit(str(warning), FallbackWarning, path, int(number))
 
 
 @attrs.frozen(eq=False)
