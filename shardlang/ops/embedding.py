@@ -9,6 +9,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.stripes import Holding
 from shardlang.ops.indexing import to_local
+from shardlang.ops.used_rows import embedding_gradient, reading
 from shardlang.rules.call import Call, Result, dense_stride
 from shardlang.rules.costs import all_bytes_but_the_first
 from shardlang.rules.signature import Rule
@@ -23,13 +24,15 @@ aten = torch.ops.aten
 
 @rule_for("embedding", traffic=all_bytes_but_the_first)
 def _embedding_rule(call: Call) -> Rule:
-    return Rule("rows d, ... -> ... d", kernel=_embedding, lookup=True)
+    return Rule("rows d, ... -> ... d", kernel=_embedding, lookup=True, shortcut=reading)
 
 
 @rule_for("embedding_dense_backward")
 def _embedding_backward_rule(call: Call) -> Rule:
     whole = "..." if call["scale_grad_by_freq"] else ()
-    return Rule("... d, ... -> rows d", whole=whole, kernel=_embedding_backward, lookup=True)
+    return Rule(
+        "... d, ... -> rows d", whole=whole, kernel=_embedding_backward, lookup=True, shortcut=embedding_gradient
+    )
 
 
 def _embedding(site: Site, table: Tensor, ids: Tensor, *options: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 A read from a split dimension leaves a sum pending: each rank answers for its own entries, and zeros for
 the rest. A write to one is made by the rank that owns the entry. The indexed dimensions are `at0`, `at1`, ...
+Where the indices are split over the same mesh axis as the entries, `used_rows` may have a cheaper way.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import torch
 
 from shardlang.core.cuts import axes_of
 from shardlang.core.stripes import Holding
+from shardlang.ops.used_rows import reading, writing
 from shardlang.rules.call import Call
 from shardlang.rules.costs import all_bytes_but_the_first
 from shardlang.rules.signature import Rule, names, spell
@@ -31,7 +33,13 @@ def _written(call: Call, target: list[str], others: list[Any], places: list[str]
     whole = [] if adds else places
     whole = whole + ([] if split else [index for index in target if index.startswith("at")])
     signature = spell([target, *others], [target])
-    return Rule(signature, whole=whole, added=(0,), kernel=_write_at if split else None)
+    if not split:
+        return Rule(signature, whole=whole, added=(0,))
+    return Rule(signature, whole=whole, added=(0,), kernel=_write_at, shortcut=writing)
+
+
+def _read(signature: str) -> Rule:
+    return Rule(signature, kernel=_read_at, lookup=True, shortcut=reading)
 
 
 def _beside(call: Call, along: str) -> list[list[str]]:
@@ -55,7 +63,7 @@ def _gather_rule(call: Call) -> Rule:
     if not _regular(call):
         return _single(call)
     source, index = _beside(call, "n")
-    return Rule(spell([source, index], [index]), kernel=_read_at, lookup=True)
+    return _read(spell([source, index], [index]))
 
 
 @rule_for("scatter scatter_add scatter_reduce")
@@ -73,7 +81,7 @@ def _along(call: Call, index: str) -> list[str]:
 
 @rule_for("index_select.default", traffic=all_bytes_but_the_first)
 def _index_select_rule(call: Call) -> Rule:
-    return Rule(spell([_along(call, "at0"), "n"], [_along(call, "n")]), kernel=_read_at, lookup=True)
+    return _read(spell([_along(call, "at0"), "n"], [_along(call, "n")]))
 
 
 @rule_for("index_add.default index_copy.default index_reduce.default index_fill.int_Scalar index_fill.int_Tensor")
@@ -98,7 +106,7 @@ def _advanced(call: Call) -> tuple[list[str], list[list[str]], list[str], list[s
 @rule_for("index.Tensor _unsafe_index", traffic=all_bytes_but_the_first)
 def _index_rule(call: Call) -> Rule | None:
     terms = _advanced(call)
-    return terms and Rule(spell([terms[0], *terms[1]], [terms[3]]), kernel=_read_at, lookup=True)
+    return terms and _read(spell([terms[0], *terms[1]], [terms[3]]))
 
 
 @rule_for("index_put.default _unsafe_index_put")

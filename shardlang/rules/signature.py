@@ -81,6 +81,11 @@ class Rule:
     Its results are given the dtypes and the order of dimensions that the op's own would have."""
     instead: Callable[..., Any] | None = None
     """Another decomposition, to run when no strategy is free. It may decline, with `NotImplemented`."""
+    shortcut: Callable[..., Any] | None = None
+    """For a way that no placement describes, such as one in which a mesh axis splits two indices.
+
+    Given the call, the chosen strategy and the wanted layouts, it gives None, or a function of the op's tensors to run
+    in the strategy's place. That may decline, with `NotImplemented`."""
     unprompted: frozenset[str] | None = attrs.field(default=None, converter=attrs.converters.optional(index_set))
     """If given, the only indices that may be split though no operand has them split."""
     anchor: int | None = None

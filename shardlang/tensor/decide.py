@@ -1,7 +1,8 @@
 """How to run a call. It is decided once for each op, operands' metas and other arguments, in this order:
 
 1. by the op's own `decision` or `strategy`, if it has one;
-2. by its rule: `rules.choice` picks a strategy, and the op, its kernel or its decomposition runs under that;
+2. by its rule: `rules.choice` picks a strategy, and the op, its kernel or its decomposition runs under that,
+   unless the rule has a shortcut;
 3. if it writes to an operand, by its functional twin and a copy;
 4. by PyTorch's decomposition, if all of its parts have rules;
 5. whole on every rank, with a `FallbackWarning`.
@@ -74,10 +75,13 @@ def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decisi
     if definition.rule is None:
         call = _inferred_if_possible(call)
     rule, in_place = _rule_of(call), twin is not None
-    if rule is not None and not (in_place and (rule.kernel or rule.via or always_varies(call))):
+    if rule is not None and not (in_place and (rule.kernel or rule.via or rule.shortcut or always_varies(call))):
         binding = bind(rule, call)
         strategy = choose(binding, call, wants, in_place)
-        decision = _with_notes(call, strategy, _by_rule(call, rule, strategy, plain))
+        decision = _by_rule(call, rule, strategy, plain)
+        if rule.shortcut and (shortcut := rule.shortcut(call, strategy, wants)):
+            decision = _by_shortcut(call, shortcut, decision)
+        decision = _with_notes(call, strategy, decision)
         if wants or not (binding.makes_dimensions and isinstance(op, _torch.OpOverload)):
             return decision
         return _like_its_value(call, decision, lambda meta: _decide(call, plain, (meta,)))
@@ -135,6 +139,16 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...])
         )
 
     return attempt
+
+
+def _by_shortcut(call: Call, shortcut: Callable[..., Any], usual: Decision) -> Decision:
+    def decision(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        result = shortcut(*leaves_of((args, kwargs), torch.Tensor))
+        if result is NotImplemented:
+            return usual(args, kwargs, operands, scalars)
+        return like_results(call, result, operands)
+
+    return decision
 
 
 def _then_moved(run: LocalRun, plan: Plan) -> Decision:
