@@ -15,8 +15,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import torch
 
 from shardlang.core import cuts as cutting
@@ -43,7 +44,8 @@ Shortcut = Callable[..., Any] | None  # takes the op's tensors
 aten = torch.ops.aten
 
 
-class _Exchange(NamedTuple):
+@attrs.frozen
+class _Exchange:
     """The layouts in which an exchange runs."""
 
     access: Access

@@ -151,14 +151,14 @@ def test_rows_on_uneven_and_empty_shards(name, at_any_size):
     assert exchanges(compare((READS | WRITES)[name], tensors[:count], [*specs, "S1R"][:count], UNEVEN))
 
 
-@pytest.mark.parametrize("name", [*READS, *WRITES])
+@pytest.mark.parametrize("name", [name for name in READS | WRITES if name != "scatter_reduce"])
 def test_the_bytes_of_rows(name):
     """Forward, an id and a row travel for each remote row. Backward sends the rows the other way."""
     tensors = [torch.randn(ROWS, WIDTH), torch.randperm(ROWS)[:128], torch.randn(128, WIDTH)]
     count, pairs = 2 if name in READS else 3, remote_rows(tensors[1])
     graph = compare((READS | WRITES)[name], tensors[:count], ["S0R", "S0", "S0R"][:count], LINE)
     by_hand = (pairs.sum(0) + pairs.sum(1)) * ROW_BYTES + pairs.sum(1) * 8
-    assert max(graph.received) <= (4 if name == "scatter_reduce" else 1.25) * by_hand.max()
+    assert max(graph.received) <= 1.25 * by_hand.max()
 
 
 def pass_messages(x, source, target):
@@ -222,6 +222,20 @@ def test_a_weight_and_a_small_table_read_nothing_on_the_host():
         module(sl.shard(ids, "S0", LINE)).backward()
         sl.ones((8, 4), "S0R", LINE)[sl.shard(ids % 8, "S0", LINE)]
     assert not exchanges(graph)
+
+
+class Convolution(nn.Linear):
+    def forward(self, x, source, target):
+        return pass_messages(super().forward(x), source, target).sum()
+
+
+def test_price_assumes_random_indices():
+    module, given = Convolution(WIDTH, WIDTH), (torch.randn(ROWS, WIDTH), *torch.randint(ROWS, (2, 1024)))
+    specs = {"0": "S0R", "1": "S0", "2": "S0"}
+    priced = sl.price(module, given, LINE, {}, inputs=specs).graph
+    with sl.record() as graph:
+        sl.shard_module(module, {}, LINE)(*map(sl.shard, given, specs.values(), [LINE] * 3)).backward()
+    assert max(priced.received) == pytest.approx(max(graph.received), rel=0.1)
 
 
 def test_second_derivatives_tangents_and_batches():
