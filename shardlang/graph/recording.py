@@ -173,6 +173,8 @@ def strict() -> Iterator[None]:
 
 
 class _Strict(observers.Observer):
+    forbids_moves = True
+
     def __init__(self, advises: bool = True) -> None:
         self.advises = advises
         self.calls: list[tuple[Any, tuple, dict]] = []

@@ -1,7 +1,8 @@
 """How to run a call. It is decided once for each op, operands' metas and other arguments, in this order:
 
 1. by the op's own `decision` or `strategy`, if it has one;
-2. by its rule: `rules.choice` picks a strategy, and the op, its kernel or its decomposition runs under that;
+2. by its rule: `rules.choice` picks a strategy, and the op, its kernel or its decomposition runs under that,
+   unless the rule has a shortcut;
 3. if it writes to an operand, by its functional twin and a copy;
 4. by PyTorch's decomposition, if all of its parts have rules;
 5. whole on every rank, with a `FallbackWarning`.
@@ -74,10 +75,13 @@ def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decisi
     if definition.rule is None:
         call = _inferred_if_possible(call)
     rule, in_place = _rule_of(call), twin is not None
-    if rule is not None and not (in_place and (rule.kernel or rule.via or always_varies(call))):
+    if rule is not None and not (in_place and (rule.kernel or rule.via or rule.shortcut or always_varies(call))):
         binding = bind(rule, call)
         strategy = choose(binding, call, wants, in_place)
-        decision = _with_notes(call, strategy, _by_rule(call, rule, strategy, plain))
+        decision = _by_rule(call, rule, strategy, plain)
+        if rule.shortcut and (shortcut := rule.shortcut(call, strategy, wants)):
+            decision = _by_shortcut(call, strategy, shortcut, decision)
+        decision = _with_notes(call, strategy, decision)
         if wants or not (binding.makes_dimensions and isinstance(op, _torch.OpOverload)):
             return decision
         return _like_its_value(call, decision, lambda meta: _decide(call, plain, (meta,)))
@@ -138,6 +142,20 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...])
         )
 
     return attempt
+
+
+def _by_shortcut(call: Call, strategy: Strategy, shortcut: Callable[..., Any], usual: Decision) -> Decision:
+    """Under `strict`, a strategy that moves nothing stays, even if the shortcut's moves would cost less."""
+    is_in_place = not any(route.moves for route in strategy.plans)
+
+    def decision(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        declines = is_in_place and any(observer.forbids_moves for observer in observers.active())
+        result = NotImplemented if declines else shortcut(*leaves_of((args, kwargs), torch.Tensor))
+        if result is NotImplemented:
+            return usual(args, kwargs, operands, scalars)
+        return like_results(call, result, operands)
+
+    return decision
 
 
 def _then_moved(run: Decision, plan: Plan) -> Decision:

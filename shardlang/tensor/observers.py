@@ -27,6 +27,7 @@ class Observer:
     """Override what you need. Ops that are made of other ops make `call` nest."""
 
     traces = False  # true if it is making a graph, to be run later
+    forbids_moves = False
     phase: Phase | None = None  # that of the op that it is evaluating
     differentiated: Sequence[TensorMeta] = ()  # while it evaluates a backward op, the operands of its forward op
 
