@@ -11,7 +11,21 @@ import shardlang as sl
 
 # Each imports only from those before it.
 LAYERS = [
-    *("_torch", "_moved", "core", "recipes", "plans", "rules", "runtime", "tensor", "spmd", "ops", "nn", "graph"),
+    *(
+        "_torch",
+        "_dynamo",
+        "_moved",
+        "core",
+        "recipes",
+        "plans",
+        "rules",
+        "runtime",
+        "tensor",
+        "spmd",
+        "ops",
+        "nn",
+        "graph",
+    ),
     *("jit", "auto", "interop", "checkpoint", "display", "testing", "cli"),
 ]
 SAVES_A_REPORT = {"shardlang/graph/nodes.py", "shardlang/auto/solution.py"}  # their `.save` loads `display`
@@ -43,7 +57,7 @@ def test_a_file_keeps_to_its_layer(path):
         if top == "shardlang" and not (name == "shardlang.display.save" and path.as_posix() in SAVES_A_REPORT):
             assert rest and rest[0] in LAYERS, f"{name} reaches every layer"
             assert LAYERS.index(rest[0]) <= LAYERS.index(layer), name
-        if top == "torch" and layer != "_torch":
+        if top == "torch" and layer not in ("_torch", "_dynamo"):
             assert not any(part.startswith("_") for part in rest), name
         assert not (name.startswith("torch.distributed") and layer in ("core", "plans", "rules")), name
         assert not (name.startswith("torch.distributed.tensor") and layer != "interop"), name

@@ -20,7 +20,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from shardlang import _torch
+from shardlang import _dynamo, _torch
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
@@ -36,11 +36,11 @@ _OWN_NAMES = {name for name in vars(ShardedTensor) if not name.startswith("_")} 
 
 
 def install() -> None:
-    _torch.when_dynamo_is_imported(_patch_dynamo)
+    _dynamo.when_dynamo_is_imported(_patch_dynamo)
 
 
 def _patch_dynamo() -> None:
-    patches = _torch.DynamoPatches(
+    patches = _dynamo.DynamoPatches(
         kind=ShardedTensor,
         own_names=_OWN_NAMES,
         constants=(Mesh, Spec),
@@ -69,7 +69,7 @@ def _prepare(graph: fx.GraphModule, backend: Any) -> None:
 
 def _checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
     """Dynamo's own version leaves it to the backend to draw the same random numbers in the second run."""
-    options.update(_torch.checkpoint_context(body), use_reentrant=False)
+    options.update(_dynamo.checkpoint_context(body), use_reentrant=False)
     return checkpoint(body, *args, **options)
 
 
@@ -90,7 +90,7 @@ def _stand_in(fn: Any) -> Callable[..., Any] | None:
 
 
 def _fake_sharded_op(op: ShardedOp, *args: Any, **kwargs: Any) -> Any:
-    if _torch.dynamo_has_deferred_effects():
+    if _dynamo.dynamo_has_deferred_effects():
         raise ShardingError(
             f"the compiled function changes Python's state before it calls {op.__name__}, whose body would not see "
             "that: a graph runs first.\n  Make the change after the call, or drop fullgraph=True."
@@ -100,17 +100,17 @@ def _fake_sharded_op(op: ShardedOp, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fake_shard(tensor: torch.Tensor, spec: Spec | str, mesh: Mesh, *, source: int | None = None) -> torch.Tensor:
-    return _torch.marked(tensor.to(checks.transport(mesh).device(mesh) or tensor.device, copy=True))
+    return _dynamo.marked(tensor.to(checks.transport(mesh).device(mesh) or tensor.device, copy=True))
 
 
 def _each_sharded(tree: Any, fn: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return _torch.tree_map_only(torch.Tensor, lambda tensor: fn(tensor) if _torch.is_marked(tensor) else tensor, tree)
+    return _torch.tree_map_only(torch.Tensor, lambda tensor: fn(tensor) if _dynamo.is_marked(tensor) else tensor, tree)
 
 
 def _fake_factory(shape: Sequence[int], spec: Spec | str, mesh: Mesh, **options: Any) -> torch.Tensor:
     device = options.pop("device", None) or ("cpu" if options.get("pin_memory") else job.device(mesh))
     options.pop("generator", None)
-    return _torch.marked(torch.empty(shape, device=device, **options))
+    return _dynamo.marked(torch.empty(shape, device=device, **options))
 
 
 def _fake_full(shape: Sequence[int], value: complex, spec: Spec | str, mesh: Mesh, **options: Any) -> torch.Tensor:
@@ -122,8 +122,8 @@ _STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
     shard: _fake_shard,
     ShardedTensor.reshard: lambda tensor, spec: tensor.clone(),
     resharding.reshard: lambda tree, spec: _each_sharded(tree, torch.Tensor.clone),
-    resharding.unshard: lambda tree: _each_sharded(tree, lambda tensor: _torch.unmarked(tensor.clone())),
-    ShardedTensor.full: lambda tensor: _torch.unmarked(tensor.clone()),
+    resharding.unshard: lambda tree: _each_sharded(tree, lambda tensor: _dynamo.unmarked(tensor.clone())),
+    ShardedTensor.full: lambda tensor: _dynamo.unmarked(tensor.clone()),
     factories.full: _fake_full,
     **dict.fromkeys([factories.empty, factories.zeros, factories.ones, factories.rand, factories.randn], _fake_factory),
 }

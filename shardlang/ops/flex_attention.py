@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardlang import _torch
+from shardlang import _dynamo, _torch
 from shardlang.rules.call import leaves_of, substitute
 from shardlang.rules.signature import spell
 from shardlang.spmd.sharded_op import ShardedOp, sharded_op
@@ -112,7 +112,7 @@ def _kernel(mods: Sequence[fx.GraphModule], options: dict, wanted: list[bool], b
             results = op(query, key, value, score_mod, (*blocks, mask_mod), scale, options, score_inputs, mask_inputs)
         return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
-    return _torch.compiled_by(backend, kernel)
+    return _dynamo.compiled_by(backend, kernel)
 
 
 def _empty_results(query: torch.Tensor, value: torch.Tensor, statistics: int) -> list[torch.Tensor]:

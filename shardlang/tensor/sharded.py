@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardlang import _torch
+from shardlang import _dynamo, _torch
 from shardlang.core.errors import ShardingError, needs_data
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -26,6 +26,18 @@ from shardlang.tensor.write_through import refreshed
 _Base: Any = torch.Tensor
 _OWN = ("_local", "_gradient")
 _ROLE = "_shardlang_role"  # in a pickle's attributes
+
+
+class _HiddenFromDynamo:
+    """A method that a tensor seems to lack while Dynamo compiles."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, tensor: Any, owner: Any = None) -> Callable[..., Any]:
+        if tensor is not None and _dynamo.in_dynamo():
+            raise AttributeError(self._method.__name__)
+        return self._method.__get__(tensor, owner)
 
 
 class ShardedTensor(torch.Tensor):
@@ -158,14 +170,9 @@ class ShardedTensor(torch.Tensor):
         )
         return _unpickle, state
 
-    @property
-    def __tensor_flatten__(self) -> Callable[[], tuple[list[str], TensorMeta]]:
-        """`nn.Module.to` needs this method. Dynamo would take it as leave to trace the shards, so it finds none."""
-        if _torch.in_dynamo():
-            raise AttributeError("__tensor_flatten__")
-        return self._flatten
-
-    def _flatten(self) -> tuple[list[str], TensorMeta]:
+    @_HiddenFromDynamo
+    def __tensor_flatten__(self) -> tuple[list[str], TensorMeta]:
+        """`nn.Module.to` needs this method. Dynamo would take it as leave to trace the shards."""
         return [f"_shard_{i}" for i in range(len(refreshed(self._local).shards))], self._local.meta
 
     @staticmethod
