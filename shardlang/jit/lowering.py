@@ -27,6 +27,7 @@ from shardlang.tensor.abstract import AbstractValue, abstract_tensor
 from shardlang.tensor.actions import allocate
 from shardlang.tensor.decide import describe
 from shardlang.tensor.gathers import kept_weight
+from shardlang.tensor.kept_copies import kept_copy
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
@@ -144,7 +145,7 @@ def lower_backward(
 
 
 def _to_save(tensor: torch.Tensor) -> torch.Tensor:
-    return wrap(kept_weight(tensor._local)) if isinstance(tensor, ShardedTensor) else tensor
+    return wrap(kept_copy(kept_weight(tensor._local))) if isinstance(tensor, ShardedTensor) else tensor
 
 
 class _Lowering(ProgramBuilder):

@@ -1,4 +1,4 @@
-"""Tracing attention without its mask, where the mask provably is the causal one or hides nothing.
+"""Tracing attention without its mask, where the mask provably is causal, is a sliding window or hides nothing.
 
 A library that looks at data to find this out cannot do so under a trace, and passes the whole mask. The call is
 rewritten above autograd, so that PyTorch chooses the kernel and what to save as it would for `is_causal=True`.
@@ -21,10 +21,13 @@ from shardlang import _torch
 from shardlang.graph.program import Apply, Value
 from shardlang.jit import patterns
 from shardlang.jit.patterns import IrregularError, Pattern
+from shardlang.ops.attention_schedule import CAUSAL, EVERYTHING, UNBOUNDED, Band
+from shardlang.ops.attention_window import window_attention
 from shardlang.rules.schemas import functional_twin, out_names, overloads
 from shardlang.spmd.sharded_op import OVERRIDES
 
 aten = torch.ops.aten
+MIN_WINDOWED_KEYS = 16
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # How `repeat_interleave` and its hand-written forms repeat heads, from the last op back to the first.
 _REPEAT = (
@@ -53,12 +56,13 @@ class DropMasks(TorchFunctionMode):
         if fn is not scaled_dot_product_attention or fn in OVERRIDES:
             return fn(*args, **kwargs)
         named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-        is_causal = self._causality(named)
-        if is_causal is None:
-            return fn(*args, **kwargs)
-        self.dropped = True
-        named.update(self._grouped(named), attn_mask=None, is_causal=is_causal)
-        return fn(**named)
+        band = self._band(named)
+        if band in (CAUSAL, EVERYTHING):
+            self.dropped = True
+            named.update(self._grouped(named), attn_mask=None, is_causal=band == CAUSAL)
+            return fn(**named)
+        out = None if band is None else self._in_a_window(named, band)
+        return fn(*args, **kwargs) if out is None else out
 
     def without_repeats(self, outputs: Iterable[Value]) -> list[Apply]:
         """The finished program's ops, less those that repeat keys and values which nothing reads."""
@@ -69,8 +73,8 @@ class DropMasks(TorchFunctionMode):
                 needed.update(step.reads)
         return kept[::-1]
 
-    def _causality(self, named: dict[str, Any]) -> bool | None:
-        """True if the mask is the causal one, False if it hides nothing, and None if it must stay."""
+    def _band(self, named: dict[str, Any]) -> Band | None:
+        """The diagonals that the mask shows; None if it is not known to be just that."""
         mask, query, key = named.get("attn_mask"), named["query"], named["key"]
         if id(mask) not in self._traced or named.get("is_causal") or not _is_valid(mask, query, key):
             return None
@@ -84,10 +88,28 @@ class DropMasks(TorchFunctionMode):
                 if not (visible | found.values.isneginf()).all():
                     return None
             if visible.all():
-                return False
-            causal = patterns.lower_triangle(query.shape[-2], key.shape[-2])
-            same = found.steps == causal.steps_in(found.shape) and torch.equal(visible, causal.values)
-        return True if same else None
+                return EVERYTHING
+            rows = query.shape[-2]
+            by_diagonal = patterns.lower_triangle(rows, key.shape[-2])
+            if found.steps != by_diagonal.steps_in(found.shape) or len(visible) != len(by_diagonal.values):
+                return None
+            shown = visible.nonzero().flatten().tolist()  # counted from the last query's first key
+        if not shown or shown[-1] - shown[0] >= len(shown):
+            return None
+        low = shown[0] - (rows - 1) if shown[0] else -UNBOUNDED
+        return Band(low, shown[-1] - (rows - 1))
+
+    def _in_a_window(self, named: dict[str, Any], band: Band) -> torch.Tensor | None:
+        """The call's result, if it is worth running without its mask, and can be."""
+        query, key = named["query"], named["key"]
+        if band.low == -UNBOUNDED or key.shape[-2] < MIN_WINDOWED_KEYS or named.get("dropout_p"):
+            return None
+        if query.shape[:-2] != key.shape[:-2] and not named.get("enable_gqa"):
+            return None
+        named = named | self._grouped(named)
+        out = window_attention(query, named["key"], named["value"], band, named.get("scale"))
+        self.dropped |= out is not None
+        return out
 
     def _grouped(self, named: dict[str, Any]) -> dict[str, Any]:
         """The arguments that leave repeating the heads of the keys and values to the kernel, if it can do that."""

@@ -1,18 +1,26 @@
-"""Fused attention: split over the batch, over groups of heads, and over queries where that is safe."""
+"""Fused attention. Its rule splits the batch, groups of heads, and queries where that is safe.
+
+A call whose sequence is split goes to `attention_ways.py` instead.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 
 from shardlang import _torch
+from shardlang.ops.attention_kernels import KERNELS, Kernel, aligned_mask
+from shardlang.ops.attention_schedule import CAUSAL, EVERYTHING
+from shardlang.ops.attention_ways import SplitAttention, is_split, keeps_mask_in_rows
 from shardlang.rules.call import Call, Result, leaves
 from shardlang.rules.signature import Rule, spell
 from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 from shardlang.runtime.buckets import aligned
+from shardlang.tensor.replicas import always_varies, from_first_replica
 
 _QUERY, _KEY = "b (groups heads) q _", "b groups _ _"
 # By the names that the kernels' schemas give. The rest is each kernel's own state, such as its random seed.
@@ -20,8 +28,6 @@ _TERMS = {
     **dict.fromkeys(["query", "out", "output", "grad_out", "grad_out_", "attn_mask", "attn_bias"], _QUERY),
     **dict.fromkeys(["key", "value"], _KEY),
 }
-_KERNELS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
-ROW_MULTIPLE = 8  # elements between the rows of a mask
 _DATA = ("query", "key", "value", "out", "grad_out", "grad_out_", "logsumexp")
 
 
@@ -42,7 +48,74 @@ def _rule(call: Call, result_names: list[str]) -> Rule:
     # The backward kernel draws its mask again, which takes the forward kernel's shards.
     anchor = given.index("out") if call["dropout_p"] and "out" in given else None
     kernel = None if on_cpu else _attention
-    return Rule(spell(inputs, outputs), whole=whole, anchor=anchor, kernel=kernel, always_kernel=True)
+    instead = None
+    if _can_stay_split(call, queries_are_free=not whole):
+        instead = functools.partial(_backward if "out" in given else _forward, call)
+        if keeps_mask_in_rows(call["query"], call["key"], call["value"], _mask(call.named)):
+            # Split keys must move, so `instead` does run. The rule only tells `jit` which rows of the mask to make.
+            whole, anchor = (), given.index("query")
+    return Rule(spell(inputs, outputs), whole=whole, anchor=anchor, kernel=kernel, always_kernel=True, instead=instead)
+
+
+def _mask(named: dict[str, Any]) -> Any:
+    return named.get("attn_mask", named.get("attn_bias"))
+
+
+def _can_stay_split(call: Call, queries_are_free: bool) -> bool:
+    """Whether the sequence is split, in a call that `SplitAttention` takes and that the rule would serve worse."""
+    query, key, value, mask = call["query"], call["key"], call["value"], _mask(call.named)
+    sequences = [x.layout for x in (query, key, call.get("out")) if x is not None]
+    if any(x.ndim != 4 or 0 in x.shape for x in (query, key, value)) or not is_split(*sequences):
+        return False
+    if call["dropout_p"] or call.get("return_debug_mask") or call.get("grad_input_mask", [False])[-1]:
+        return False
+    if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
+        return False
+    if mask is not None and (call["is_causal"] or mask.ndim not in (2, 4)):
+        return False
+    return not queries_are_free or is_split(key.layout) or not is_split(query.layout)
+
+
+def _split_attention(call: Call, args: tuple, kwargs: dict) -> tuple[SplitAttention, dict[str, Any]]:
+    """The call on these tensors, and its arguments by name."""
+    named = call.named | dict(zip(call.named, args, strict=False)) | kwargs
+    kernel = Kernel(_torch.aten_name(call.op).removesuffix("_backward"), named["scale"])
+    band = CAUSAL if named["is_causal"] else EVERYTHING
+    return SplitAttention(kernel, band, named["query"], named["key"], named["value"], _mask(named)), named
+
+
+def _with(call: Call, named: dict[str, Any], names: list[str], *tensors: torch.Tensor) -> list[Any]:
+    """The op's results that are tensors or None, with these tensors for the arguments `names`."""
+    returned = call.op(**named | dict(zip(names, tensors, strict=True)))
+    return [result for result in returned if not isinstance(result, int)]
+
+
+def _forward(call: Call, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    attention, named = _split_attention(call, args, kwargs)
+    out, total, *state = attention.forward(functools.partial(_with, call, named, ["query", "key", "value"]))
+    if attention.way.split is None:
+        return out, total, *state
+    _, like, *others = (result for result in call.returned if not isinstance(result, int))
+    if like is not None and like.ndim == 3:  # the efficient kernel pads it, or leaves it empty
+        total, padding = total.squeeze(3), like.shape[2] - total.shape[2]
+        total = torch.constant_pad_nd(total, (0, padding), math.inf) if padding else total
+    # The rest is for dropout and for nested tensors.
+    return out, total, *(x and out.new_zeros(x.shape, dtype=x.dtype, device=x.device) for x in others)
+
+
+def _backward(call: Call, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    attention, named = _split_attention(call, args, kwargs)
+    names = [next(iter(named)), "query", "key", "value", "out"]
+
+    def column() -> torch.Tensor:
+        total, length = named["logsumexp"], named["query"].shape[2]
+        total = total if total.shape[2] == length else total[:, :, :length]
+        return total if total.ndim == 4 else total.unsqueeze(3)
+
+    grads = attention.backward(named[names[0]], named["out"], column, functools.partial(_with, call, named, names))
+    if attention.way.split is not None and always_varies(call):
+        grads = tuple(map(from_first_replica, grads))
+    return *grads, None  # the efficient kernel has a place for the mask's
 
 
 def _flops(shapes: list[tuple[int, ...]]) -> float:
@@ -56,12 +129,12 @@ def _backward_flops(shapes: list[tuple[int, ...]]) -> float:
     return 2.5 * _flops(shapes[1:])
 
 
-@rule_for([f"_scaled_dot_product_{kernel}" for kernel in _KERNELS], flops=_flops, is_product=True)
+@rule_for(list(KERNELS), flops=_flops, is_product=True)
 def _forward_rule(call: Call) -> Rule:
     return _rule(call, [result.name for result in _torch.schema(call.op).returns])
 
 
-@rule_for([f"_scaled_dot_product_{kernel}_backward" for kernel in _KERNELS], flops=_backward_flops, is_product=True)
+@rule_for([f"{kernel}_backward" for kernel in KERNELS], flops=_backward_flops, is_product=True)
 def _backward_rule(call: Call) -> Rule:
     return _rule(call, ["query", "key", "value", "attn_bias"])
 
@@ -73,17 +146,7 @@ def _attention(site: Site, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not value.numel():
             return value
         if name == "attn_bias":
-            return _aligned_mask(value) if "efficient" in site.call.op.__name__ else aligned(value)
+            return aligned_mask(value) if "efficient" in site.call.op.__name__ else aligned(value)
         return aligned(value) if name in _DATA else value
 
     return site.call.op(*map(prepared, site.call.named, args), **kwargs)
-
-
-def _aligned_mask(mask: torch.Tensor) -> torch.Tensor:
-    """`mask`, with padding after each row if it needs any. Dimensions that are expanded stay so."""
-    *outer, last = mask.stride()
-    if last == 1 and not any(step % ROW_MULTIPLE for step in (*outer, mask.storage_offset())):
-        return mask
-    core, length = mask[tuple(slice(None if step else 1) for step in outer)], mask.shape[-1]
-    padded = core.new_zeros(*core.shape[:-1], length + -length % ROW_MULTIPLE)
-    return padded[..., :length].copy_(core).expand(mask.shape)

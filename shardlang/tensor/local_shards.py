@@ -101,6 +101,7 @@ class Memory:
     gathered: Any = None
     last_gather: Any = None
     orders: Any = None
+    kept: Any = None  # for `kept_copies`
 
     def writes(self) -> int:
         """All writes so far. Those through `.local` are not dispatched, but they raise the shards' own versions."""
