@@ -1,7 +1,8 @@
-"""Tracing attention without its mask, where the mask provably is causal, is a sliding window or hides nothing.
+"""Tracing attention without its mask, where the mask provably is causal or a sliding window, or hides nothing.
 
 A library that looks at data to find this out cannot do so under a trace, and passes the whole mask. The call is
 rewritten above autograd, so that PyTorch chooses the kernel and what to save as it would for `is_causal=True`.
+A window, and a long causal mask with padding, become `window_attention`.
 """
 
 from __future__ import annotations
@@ -27,7 +28,9 @@ from shardlang.rules.schemas import functional_twin, out_names, overloads
 from shardlang.spmd.sharded_op import OVERRIDES
 
 aten = torch.ops.aten
-MIN_WINDOWED_KEYS = 16
+# With fewer keys, one call with the whole mask is taken to be faster than several without it.
+MIN_WINDOWED_KEYS, MIN_PADDED_KEYS = 16, 4096
+_AND = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # How `repeat_interleave` and its hand-written forms repeat heads, from the last op back to the first.
 _REPEAT = (
@@ -56,12 +59,16 @@ class DropMasks(TorchFunctionMode):
         if fn is not scaled_dot_product_attention or fn in OVERRIDES:
             return fn(*args, **kwargs)
         named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-        band = self._band(named)
-        if band in (CAUSAL, EVERYTHING):
+        mask, query, key = named.get("attn_mask"), named["query"], named["key"]
+        if id(mask) not in self._traced or named.get("is_causal") or not _is_valid(mask, query, key):
+            return fn(*args, **kwargs)
+        regular, shown = self._apart_from_padding(self._traced[id(mask)][1], key.shape[-2])
+        band = self._band(regular, query.shape[-2], key.shape[-2])
+        if shown is None and band in (CAUSAL, EVERYTHING):
             self.dropped = True
             named.update(self._grouped(named), attn_mask=None, is_causal=band == CAUSAL)
             return fn(**named)
-        out = None if band is None else self._in_a_window(named, band)
+        out = None if band is None or band == EVERYTHING else self._in_a_window(named, band, shown)
         return fn(*args, **kwargs) if out is None else out
 
     def without_repeats(self, outputs: Iterable[Value]) -> list[Apply]:
@@ -73,12 +80,25 @@ class DropMasks(TorchFunctionMode):
                 needed.update(step.reads)
         return kept[::-1]
 
-    def _band(self, named: dict[str, Any]) -> Band | None:
+    def _apart_from_padding(self, mask: Value, keys: int) -> tuple[Value, torch.Tensor | None]:
+        """If the mask is a known one `&` a row that all queries share: those two. Otherwise itself, and None."""
+        constants, value = self._constants, mask
+        if mask.meta.dtype != torch.bool or constants.pattern(mask) is not None:
+            return mask, None
+        while (step := constants.maker(value)) and step.op is aten.expand.default and constants.is_unchanged(value):
+            value = step.reads[0]
+        if step is None or step.op not in _AND or not all(map(constants.is_unchanged, (value, *step.reads))):
+            return mask, None
+        for regular, row in (step.reads, step.reads[::-1]):
+            are_masks = regular.meta.dtype == row.meta.dtype == torch.bool
+            if are_masks and tuple(row.meta.shape[-2:]) in ((keys,), (1, keys)) and constants.pattern(regular):
+                shown = self._tensor_of(row)
+                return (mask, None) if shown is None else (regular, shown)
+        return mask, None
+
+    def _band(self, mask: Value, rows: int, keys: int) -> Band | None:
         """The diagonals that the mask shows; None if it is not known to be just that."""
-        mask, query, key = named.get("attn_mask"), named["query"], named["key"]
-        if id(mask) not in self._traced or named.get("is_causal") or not _is_valid(mask, query, key):
-            return None
-        found = self._constants.pattern(self._traced[id(mask)][1])
+        found = self._constants.pattern(mask)
         if found is None:
             return None
         with _torch.without_modes():
@@ -89,25 +109,24 @@ class DropMasks(TorchFunctionMode):
                     return None
             if visible.all():
                 return EVERYTHING
-            rows = query.shape[-2]
-            by_diagonal = patterns.lower_triangle(rows, key.shape[-2])
+            by_diagonal = patterns.lower_triangle(rows, keys)
             if found.steps != by_diagonal.steps_in(found.shape) or len(visible) != len(by_diagonal.values):
                 return None
-            shown = visible.nonzero().flatten().tolist()  # counted from the last query's first key
-        if not shown or shown[-1] - shown[0] >= len(shown):
-            return None
-        low = shown[0] - (rows - 1) if shown[0] else -UNBOUNDED
-        return Band(low, shown[-1] - (rows - 1))
+            shown = visible.nonzero().flatten()  # counted from the last query's first key
+            if not len(shown) or shown[-1] - shown[0] >= len(shown):
+                return None
+            first, last = int(shown[0]), int(shown[-1])
+        return Band(first - (rows - 1) if first else -UNBOUNDED, last - (rows - 1))
 
-    def _in_a_window(self, named: dict[str, Any], band: Band) -> torch.Tensor | None:
+    def _in_a_window(self, named: dict[str, Any], band: Band, shown: torch.Tensor | None) -> torch.Tensor | None:
         """The call's result, if it is worth running without its mask, and can be."""
         query, key = named["query"], named["key"]
-        if band.low == -UNBOUNDED or key.shape[-2] < MIN_WINDOWED_KEYS or named.get("dropout_p"):
+        if key.shape[-2] < (MIN_PADDED_KEYS if band.low == -UNBOUNDED else MIN_WINDOWED_KEYS):
             return None
-        if query.shape[:-2] != key.shape[:-2] and not named.get("enable_gqa"):
+        if named.get("dropout_p") or (query.shape[:-2] != key.shape[:-2] and not named.get("enable_gqa")):
             return None
         named = named | self._grouped(named)
-        out = window_attention(query, named["key"], named["value"], band, named.get("scale"))
+        out = window_attention(query, named["key"], named["value"], shown, band, named.get("scale"))
         self.dropped |= out is not None
         return out
 

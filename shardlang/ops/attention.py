@@ -71,7 +71,7 @@ def _can_stay_split(call: Call, queries_are_free: bool) -> bool:
         return False
     if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
         return False
-    if mask is not None and (call["is_causal"] or mask.ndim not in (2, 4)):
+    if mask is not None and ((call["is_causal"] and call.on_gpu) or mask.ndim not in (2, 4)):
         return False
     return not queries_are_free or is_split(key.layout) or not is_split(query.layout)
 

@@ -17,8 +17,8 @@ from shardlang.ops.attention_schedule import Band, overlap
 from shardlang.ops.reductions import wide
 
 Tensor = torch.Tensor
-MIN_STRIP = 128  # queries that share one mask at the edge of a window
-MAX_STRIP_SCORES = 1 << 24
+MIN_STRIP, MAX_STRIP = 128, 2048  # queries that share one mask at an edge of the band
+MAX_DRAWN = 1 << 24  # entries of such a mask
 
 
 class Block(NamedTuple):
@@ -32,6 +32,10 @@ class Block(NamedTuple):
 
 def take(x: Tensor, span: range, dim: int = 2) -> Tensor:
     return x if len(span) == x.shape[dim] else x.narrow(dim, span.start if span else 0, len(span))
+
+
+def rows_of(mask: Tensor, rows: range) -> Tensor:
+    return take(mask, rows) if mask.shape[2] > 1 else mask
 
 
 def moved(span: range, by: int) -> range:
@@ -54,8 +58,12 @@ def blocks(
         keys, shift = overlap(segment, wanted), start - segment.start
         start += len(segment)
         if keys and not band.covers(rows, keys):
-            for block in _at_an_edge(query, rows, keys, band):
-                yield block._replace(rows=moved(block.rows, -rows.start), keys=moved(block.keys, shift))
+            for block in _at_an_edge(query, rows, keys, band, may_be_causal=mask is None):
+                own_rows, drawn = moved(block.rows, -rows.start), block.mask
+                if mask is not None:
+                    given = take(rows_of(mask, own_rows), block.keys, 3)
+                    drawn = given.clone() if drawn is None else given + drawn
+                yield Block(own_rows, moved(block.keys, shift), drawn, block.causal)
         elif keys and runs and runs[-1][0].stop == keys.start + shift:
             at_hand, columns = runs.pop()
             runs.append((range(at_hand.start, keys.stop + shift), [*columns, keys]))
@@ -65,13 +73,13 @@ def blocks(
         yield Block(range(len(rows)), at_hand, None if mask is None else _columns(mask, columns))
 
 
-def _at_an_edge(query: Tensor, rows: range, keys: range, band: Band) -> Iterator[Block]:
+def _at_an_edge(query: Tensor, rows: range, keys: range, band: Band, may_be_causal: bool) -> Iterator[Block]:
     """Blocks, counted along the whole sequence, in which every query sees some key."""
     rows = overlap(rows, band.rows_of(keys))
     keys = overlap(keys, band.keys_of(rows))
     if not keys:
         return
-    if keys[0] - rows[-1] >= band.low:  # only the upper edge cuts it, which is what a causal kernel draws
+    if may_be_causal and keys[0] - rows[-1] >= band.low:  # only the upper edge cuts it, as a causal kernel does
         diagonal = overlap(keys, moved(rows, band.high))
         before = range(keys.start, diagonal.start if diagonal else keys.stop)
         if before:
@@ -81,15 +89,26 @@ def _at_an_edge(query: Tensor, rows: range, keys: range, band: Band) -> Iterator
         if diagonal and len(rows) > len(diagonal):
             yield Block(rows[len(diagonal) :], diagonal)
         return
-    width = min(band.high - band.low + 1, len(keys))
-    height = max(min(width // 4, MAX_STRIP_SCORES // width), MIN_STRIP)
+    height = min(max(min(band.high - band.low + 1, len(keys)) // 4, MIN_STRIP), MAX_STRIP)
     for first in range(0, len(rows), height):
         strip = rows[first : first + height]
         columns = overlap(keys, band.keys_of(strip))
-        shift = strip.start - columns.start
-        visible = query.new_ones(len(strip), len(columns), dtype=torch.bool)
-        visible = visible.tril_(min(band.high + shift, len(columns))).triu_(band.low + shift)
-        yield Block(strip, columns, query.new_full(visible.shape, -math.inf).masked_fill_(visible, 0))
+        # The sides of the middle keep one column that every row sees.
+        middle = overlap(columns, range(strip[-1] + band.low, strip[0] + band.high + 1))[1:-1]
+        if not middle or len(strip) * len(columns) <= MAX_DRAWN:
+            yield _drawn(query, strip, columns, band)
+        else:
+            yield _drawn(query, strip, range(columns.start, middle.start), band)
+            yield Block(strip, middle)
+            yield _drawn(query, strip, range(middle.stop, columns.stop), band)
+
+
+def _drawn(query: Tensor, rows: range, keys: range, band: Band) -> Block:
+    """The block, with the band as its mask."""
+    shift = rows.start - keys.start
+    visible = query.new_ones(1, 1, len(rows), len(keys), dtype=torch.bool)
+    visible.tril_(min(band.high + shift, len(keys))).triu_(max(band.low + shift, -len(rows)))
+    return Block(rows, keys, query.new_full(visible.shape, -math.inf).masked_fill_(visible, 0))
 
 
 def _columns(mask: Tensor, spans: Sequence[range]) -> Tensor:

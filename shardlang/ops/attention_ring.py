@@ -15,7 +15,7 @@ import attrs
 import torch
 
 from shardlang import _torch
-from shardlang.ops.attention_blocks import Backward, Block, Forward, attend, blocks, gradients, moved, take
+from shardlang.ops.attention_blocks import Backward, Block, Forward, attend, blocks, gradients, moved, rows_of, take
 from shardlang.ops.attention_kernels import Kernel
 from shardlang.ops.attention_schedule import (
     EVERYTHING,
@@ -52,7 +52,7 @@ def seen_through(mask: Tensor, rows: range, keys: Sequence[range]) -> Seen:
     """Of each range of `keys`, the part outside which the mask hides all from these of its `rows`."""
     if not rows or not mask.numel():
         return (NOTHING,) * len(keys)
-    mask = take(mask, rows) if mask.shape[2] > 1 else mask
+    mask = rows_of(mask, rows)
     floor = mask.amax(3, keepdim=True).to(wide(mask.dtype)) - HIDDEN_BELOW
     hidden = ((mask < floor) | (mask == -math.inf)).flatten(0, 2).all(0).expand(keys[-1].stop).tolist()
 
@@ -123,8 +123,7 @@ class _Ring:
         elif self.split.has_all_keys:
             present, seen = list(self.split.keys), list(portion.seen)
         if mask is not None:
-            mask = take(mask, moved(portion.rows, -self.first_row)) if mask.shape[2] > 1 else mask
-            mask = mask.expand(-1, -1, -1, self.split.keys[-1].stop)
+            mask = rows_of(mask, moved(portion.rows, -self.first_row)).expand(-1, -1, -1, self.split.keys[-1].stop)
         return blocks(query, portion.rows, present, seen, self.setup.band, mask)
 
     def fetch(self, turn: int) -> Tensor:
@@ -199,9 +198,12 @@ def ring_attention_backward(
 
 def _own_blocks(query: Tensor, key: Tensor, mask: Tensor | None, setup: Setup) -> Iterator[Block]:
     """All queries, over this rank's keys. A mask has just their columns."""
-    keys = range(key.shape[2]) if setup.band == EVERYTHING else setup.split.keys[axis_index(setup.split.axes)]
+    keys, band = range(key.shape[2]), setup.band
+    if band != EVERYTHING:
+        first = setup.split.keys[axis_index(setup.split.axes)].start
+        band = Band(band.low - first, band.high - first)
     mask = None if mask is None else mask.expand(-1, -1, -1, len(keys))
-    return blocks(query, range(query.shape[2]), [keys], [keys], setup.band, mask)
+    return blocks(query, range(query.shape[2]), [keys], [keys], band, mask)
 
 
 def merged_attention(

@@ -25,7 +25,7 @@ from shardlang.core.layout import Layout
 from shardlang.ops import attention_ring
 from shardlang.ops.attention_kernels import Kernel
 from shardlang.ops.attention_ring import Setup, seen_through
-from shardlang.ops.attention_schedule import Band, Schedule, Split, schedule, schedule_of_band
+from shardlang.ops.attention_schedule import EVERYTHING, Band, Schedule, Split, schedule, schedule_of_band
 from shardlang.plans.collectives import standard_pieces
 from shardlang.plans.planner import plan
 from shardlang.rules.call import Operand
@@ -231,7 +231,7 @@ class SplitAttention:
         of_mask = None if self.mask is None else self._layout(self.mask)
         self.given = Shapes(self._layout(query), self._layout(key), self._layout(value), of_mask)
         on_host = self.mask is not None and self.mask.device.type == "cpu" and bool(self.beside.positions)
-        if self.mask is not None and of_mask and of_mask.replicated and on_host:
+        if self.mask is not None and of_mask and of_mask.replicated and on_host and band == EVERYTHING:
             shard = current(local_of(self.mask, self.beside)).shards[0]
             with _torch.bare_kernels():
                 self.way = _by_mask(self.given, shard)
@@ -286,7 +286,8 @@ class SplitAttention:
         if self.mask is None:
             return per_shard(fn, tensors, layouts, specs, None, Setup(self.kernel, self.band, way.split))
         scores = len(way.split.queries[0]) * way.split.keys[-1].stop
-        reads = not way.merges and (self.mask.device.type == "cpu" or scores >= MIN_SCORES_TO_READ)
+        may_read = self.mask.device.type == "cpu" or scores >= MIN_SCORES_TO_READ
+        reads = may_read and not way.merges and self.band == EVERYTHING
         setup = Setup(self.kernel, self.band, way.split, reads)
         return per_shard(fn, [*tensors, self.mask], [*layouts, way.layouts.mask], specs, setup, needs_data=reads)
 

@@ -1,6 +1,7 @@
-"""Sliding-window attention as an op that takes the window's edges, and no mask. `jit` puts it in where it proves one.
+"""Attention as an op that takes a window's edges and the keys' padding, where PyTorch's takes a square mask.
 
-Its work and memory are linear in the sequence. Where that is split, a rank gets only the keys in its queries' windows.
+`jit` puts it in where it proves a mask to be just those. Its memory is linear in the sequence, and it skips what lies
+outside the window. Where the sequence is split, a rank gets only the keys in its queries' windows.
 """
 
 from __future__ import annotations
@@ -29,8 +30,13 @@ Tensor = torch.Tensor
 _QUERY, _KEY = "b (groups heads) _ _", "b groups _ _"
 
 
-def window_attention(query: Tensor, key: Tensor, value: Tensor, band: Band, scale: float | None) -> Tensor | None:
-    """Differentiable. None if the tensors are not sharded, or if no fused kernel that takes a mask suits them."""
+def window_attention(
+    query: Tensor, key: Tensor, value: Tensor, shown: Tensor | None, band: Band, scale: float | None
+) -> Tensor | None:
+    """Differentiable. `shown` is a boolean mask with one row for all queries.
+
+    It gives None if the tensors are not sharded, or if no fused kernel that takes a mask suits them.
+    """
     operands, device = [query, key, value], query.device.type
     if not all(isinstance(x, ShardedTensor) and x.ndim == 4 and x.numel() and x.stride(3) == 1 for x in operands):
         return None
@@ -48,7 +54,8 @@ def window_attention(query: Tensor, key: Tensor, value: Tensor, band: Band, scal
     if dtypes or not is_fused or _torch.in_transform() or _torch.in_forward_mode():
         return None
     kernel = Kernel(CPU if device == "cpu" else EFFICIENT, scale)
-    return _WindowAttention.apply(*(x.to(dtype) for x in operands), kernel, band)
+    mask = None if shown is None else torch.where(shown, 0.0, -math.inf).to(dtype)[(None,) * (4 - shown.ndim)]
+    return _WindowAttention.apply(*(x.to(dtype) for x in operands), mask, kernel, band)
 
 
 def _is_cast(dtype: torch.dtype) -> bool:
@@ -57,16 +64,18 @@ def _is_cast(dtype: torch.dtype) -> bool:
 
 class _WindowAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, band: Band) -> Tensor:
-        out, total = _ops(band)[0](query, key, value, kernel, band)
-        ctx.save_for_backward(query, key, value, out, total)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, kernel: Kernel, band: Band
+    ) -> Tensor:
+        out, total = _ops(band)[0](query, key, value, mask, kernel, band)
+        ctx.save_for_backward(query, key, value, out, total, mask)
         ctx.kernel, ctx.band = kernel, band
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *_ops(ctx.band)[1](grad, *ctx.saved_tensors, ctx.kernel, ctx.band), None, None
+        return *_ops(ctx.band)[1](grad, *ctx.saved_tensors, ctx.kernel, ctx.band), None, None, None
 
 
 @functools.lru_cache(maxsize=64)
@@ -102,39 +111,46 @@ def _grads(call: Call) -> tuple[Result, ...]:
     return tuple(map(_like, call.operands[1:4]))
 
 
+def _signature(call: Call, first_key: int, results: list[str]) -> str:
+    """All operands are shaped like the query, but for the key and the value."""
+    return spell([_KEY if i - first_key in (0, 1) else _QUERY for i in range(len(call.operands))], results)
+
+
 def _forward_rule(call: Call) -> Rule:
     instead = _split_forward if is_split(*(x.layout for x in call.operands[:2])) else None
-    return Rule(spell([_QUERY, _KEY, _KEY], [_QUERY] * 2), kernel=_forward, always_kernel=True, instead=instead)
+    return Rule(_signature(call, 1, [_QUERY] * 2), kernel=_forward, always_kernel=True, instead=instead)
 
 
 def _backward_rule(call: Call) -> Rule:
-    _, query, key, _, out, _ = call.operands
+    _, query, key, _, out, *_ = call.operands
     instead = _split_backward if is_split(query.layout, key.layout, out.layout) else None
-    signature = spell([_QUERY, _QUERY, _KEY, _KEY, _QUERY, _QUERY], [_QUERY, _KEY, _KEY])
-    return Rule(signature, kernel=_backward, always_kernel=True, instead=instead)
+    return Rule(_signature(call, 2, [_QUERY, _KEY, _KEY]), kernel=_backward, always_kernel=True, instead=instead)
 
 
-def _blocks(query: Tensor, key: Tensor, band: Band) -> Iterator[Block]:
+def _blocks(query: Tensor, key: Tensor, mask: Tensor | None, band: Band) -> Iterator[Block]:
     keys = [range(key.shape[2])]
-    return blocks(query, range(query.shape[2]), keys, keys, band, None)
+    return blocks(query, range(query.shape[2]), keys, keys, band, mask)
 
 
-def _forward(site: Site, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, band: Band) -> tuple[Tensor, ...]:
-    return attend(kernel, query, key, value, _blocks(query, key, band), masked=False).result()
+def _forward(site: Site, *args: Any) -> tuple[Tensor, ...]:
+    query, key, value, mask, kernel, band = args
+    return attend(kernel, query, key, value, _blocks(query, key, mask, band), mask is not None).result()
 
 
 def _backward(site: Site, *args: Any) -> tuple[Tensor, ...]:
-    grad, query, key, value, out, total, kernel, band = args
-    by_query, *others = gradients(Backward(kernel, grad, query, out, total), key, value, _blocks(query, key, band))
+    grad, query, key, value, out, total, mask, kernel, band = args
+    running = Backward(kernel, grad, query, out, total)
+    by_query, *others = gradients(running, key, value, _blocks(query, key, mask, band))
     return by_query.to(query.dtype), *others
 
 
-def _split_forward(query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, band: Band) -> tuple[Tensor, ...]:
-    attention = SplitAttention(kernel, band, query, key, value, None)
-    return attention.forward(lambda *tensors: _ops(band)[0](*tensors, kernel, band))
+def _split_forward(*args: Any) -> tuple[Tensor, ...]:
+    query, key, value, mask, kernel, band = args
+    attention = SplitAttention(kernel, band, query, key, value, mask)
+    return attention.forward(lambda *moved: _ops(band)[0](*moved, mask, kernel, band))
 
 
 def _split_backward(*args: Any) -> tuple[Tensor, ...]:
-    grad, query, key, value, out, total, kernel, band = args
-    attention = SplitAttention(kernel, band, query, key, value, None)
-    return attention.backward(grad, out, lambda: total, lambda *tensors: _ops(band)[1](*tensors, total, kernel, band))
+    grad, query, key, value, out, total, mask, kernel, band = args
+    attention = SplitAttention(kernel, band, query, key, value, mask)
+    return attention.backward(grad, out, lambda: total, lambda *moved: _ops(band)[1](*moved, total, mask, kernel, band))

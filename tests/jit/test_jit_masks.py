@@ -435,7 +435,7 @@ def test_no_rank_makes_more_than_its_rows(name):
 
 @on_the_cpu
 def test_a_causal_mask_with_sharded_padding_is_made_in_parts():
-    mesh, n = sl.Mesh((4, 8)), 1 << 14
+    mesh, n = sl.Mesh((4, 8)), 1 << 11
     inputs = [abstract((4, 2, n, 8), spec, mesh) for spec in ("S0RS1R", "S0RRR", "S0RRR")]
     assert largest(padded, *inputs, abstract((4,), "S0", mesh, torch.long)) == n * n * 4 // 8
 
@@ -458,7 +458,13 @@ def test_a_long_sequence_is_priced_without_a_mask(name, options):
 
 
 @on_the_cpu
-@pytest.mark.parametrize(("name", "with_mask"), [("llama", True), ("bert", True), ("mistral", False)])
-def test_a_rank_holds_the_mask_of_its_own_rows(name, with_mask):
+def test_a_rank_holds_the_mask_of_its_own_rows():
     n = 1 << 15
-    assert n * n * 4 < priced(name, 64, n, with_mask).peak < n * n * 8
+    assert n * n * 4 < priced("bert", 64, n, with_mask=True).peak < n * n * 8
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("name", "with_mask"), [("llama", True), ("mistral", False), ("mistral", True)])
+def test_a_window_and_a_long_causal_mask_with_padding_are_not_made(name, with_mask):
+    n = 1 << 15
+    assert priced(name, 64, n, with_mask).peak < n * n // 4
