@@ -35,12 +35,19 @@ def losses(output):
         ("custom_rmsnorm.py", "one device's values"),
         ("where_strategies.py", "25 of them"),
         ("pad_vocabulary.py", "state dict: 50257"),
+        pytest.param("long_context.py", "balanced ring", marks=pytest.mark.skipif(not LONG, reason="long profile")),
         pytest.param("auto_shard_llama.py", "q_proj.weight", marks=pytest.mark.skipif(not LONG, reason="long profile")),
         pytest.param("finetune_smollm.py", "one process: '", marks=pytest.mark.skipif(not LONG, reason="long profile")),
     ],
 )
 def test_an_example(name, expected):
     assert expected in run(name)
+
+
+@pytest.mark.skipif(not LONG, reason="long profile")
+def test_llama_at_a_million_tokens_fits_64_ranks():
+    few, many = map(float, re.findall(r"a peak of (\S+) GiB", run("long_context.py", "--price", 16, 64)))
+    assert many < 40 and many <= 1.15 * few / 4
 
 
 @pytest.fixture(scope="module")
