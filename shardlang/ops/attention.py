@@ -112,7 +112,9 @@ def _backward(call: Call, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         total = total if total.shape[2] == length else total[:, :, :length]
         return total if total.ndim == 4 else total.unsqueeze(3)
 
-    grads = attention.backward(named[names[0]], named["out"], column, functools.partial(_with, call, named, names))
+    grads: tuple[Any, ...] = attention.backward(
+        named[names[0]], named["out"], column, functools.partial(_with, call, named, names)
+    )
     if attention.way.split is not None and always_varies(call):
         grads = tuple(map(from_first_replica, grads))
     return *grads, None  # the efficient kernel has a place for the mask's

@@ -283,7 +283,7 @@ class SplitAttention:
     ) -> Sequence[Tensor]:
         way, specs = self.way, [layout.spec for layout in results]
         assert way.split is not None
-        if self.mask is None:
+        if self.mask is None or way.layouts.mask is None:
             return per_shard(fn, tensors, layouts, specs, None, Setup(self.kernel, self.band, way.split))
         scores = len(way.split.queries[0]) * way.split.keys[-1].stop
         may_read = self.mask.device.type == "cpu" or scores >= MIN_SCORES_TO_READ

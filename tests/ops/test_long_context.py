@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from conftest import LONG
 from helpers import gradients, same
 from placement import DEVICE, default_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -215,13 +216,14 @@ def priced(ranks, length=1 << 17):
 
 @on_the_cpu
 def test_a_ranks_memory_and_time_fall_with_the_number_of_ranks():
-    four, eight = priced(4), priced(8)
-    assert eight.peak <= 0.6 * four.peak
+    eight = priced(8)
+    assert not LONG or eight.peak <= 0.6 * priced(4).peak
+    assert eight.peak <= 36 * 384 * 4 * (1 << 17) // 8  # in shards of an activation. Whole keys and values add 16.
     by_hand = 3.5 * 4 * 384 * (1 << 17) ** 2 / 2 / 8 / sl.Hardware().flops  # half of the scores, in both passes
     assert by_hand <= eight.compute_seconds <= 1.15 * by_hand
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", RUNS if LONG else ["jit"])
 def test_a_model_with_padding(run, small_blocks):
     plain, batch, mesh = models.build("llama", use_cache=False), models.batch("llama"), sl.Mesh(2)
     model = sl.shard_module(copy.deepcopy(plain), {}, mesh)
