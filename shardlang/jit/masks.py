@@ -1,7 +1,8 @@
-"""Tracing attention without its mask, where the mask provably is the causal one or hides nothing.
+"""Tracing attention without its mask, where the mask provably is causal or a sliding window, or hides nothing.
 
 A library that looks at data to find this out cannot do so under a trace, and passes the whole mask. The call is
 rewritten above autograd, so that PyTorch chooses the kernel and what to save as it would for `is_causal=True`.
+A window, and a long causal mask with padding, become `window_attention`.
 """
 
 from __future__ import annotations
@@ -21,10 +22,15 @@ from shardlang import _torch
 from shardlang.graph.program import Apply, Value
 from shardlang.jit import patterns
 from shardlang.jit.patterns import IrregularError, Pattern
+from shardlang.ops.attention_schedule import CAUSAL, EVERYTHING, UNBOUNDED, Band
+from shardlang.ops.attention_window import window_attention
 from shardlang.rules.schemas import functional_twin, out_names, overloads
 from shardlang.spmd.sharded_op import OVERRIDES
 
 aten = torch.ops.aten
+# With fewer keys, one call with the whole mask is taken to be faster than several without it.
+MIN_WINDOWED_KEYS, MIN_PADDED_KEYS = 16, 4096
+_AND = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # How `repeat_interleave` and its hand-written forms repeat heads, from the last op back to the first.
 _REPEAT = (
@@ -53,12 +59,17 @@ class DropMasks(TorchFunctionMode):
         if fn is not scaled_dot_product_attention or fn in OVERRIDES:
             return fn(*args, **kwargs)
         named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-        is_causal = self._causality(named)
-        if is_causal is None:
+        mask, query, key = named.get("attn_mask"), named["query"], named["key"]
+        if id(mask) not in self._traced or named.get("is_causal") or not _is_valid(mask, query, key):
             return fn(*args, **kwargs)
-        self.dropped = True
-        named.update(self._grouped(named), attn_mask=None, is_causal=is_causal)
-        return fn(**named)
+        regular, shown = self._apart_from_padding(self._traced[id(mask)][1], key.shape[-2])
+        band = self._band(regular, query.shape[-2], key.shape[-2])
+        if shown is None and band in (CAUSAL, EVERYTHING):
+            self.dropped = True
+            named.update(self._grouped(named), attn_mask=None, is_causal=band == CAUSAL)
+            return fn(**named)
+        out = None if band is None or band == EVERYTHING else self._in_a_window(named, band, shown)
+        return fn(*args, **kwargs) if out is None else out
 
     def without_repeats(self, outputs: Iterable[Value]) -> list[Apply]:
         """The finished program's ops, less those that repeat keys and values which nothing reads."""
@@ -69,12 +80,25 @@ class DropMasks(TorchFunctionMode):
                 needed.update(step.reads)
         return kept[::-1]
 
-    def _causality(self, named: dict[str, Any]) -> bool | None:
-        """True if the mask is the causal one, False if it hides nothing, and None if it must stay."""
-        mask, query, key = named.get("attn_mask"), named["query"], named["key"]
-        if id(mask) not in self._traced or named.get("is_causal") or not _is_valid(mask, query, key):
-            return None
-        found = self._constants.pattern(self._traced[id(mask)][1])
+    def _apart_from_padding(self, mask: Value, keys: int) -> tuple[Value, torch.Tensor | None]:
+        """If the mask is a known one `&` a row that all queries share: those two. Otherwise itself, and None."""
+        constants, value = self._constants, mask
+        if mask.meta.dtype != torch.bool or constants.pattern(mask) is not None:
+            return mask, None
+        while (step := constants.maker(value)) and step.op is aten.expand.default and constants.is_unchanged(value):
+            value = step.reads[0]
+        if step is None or step.op not in _AND or not all(map(constants.is_unchanged, (value, *step.reads))):
+            return mask, None
+        for regular, row in (step.reads, step.reads[::-1]):
+            are_masks = regular.meta.dtype == row.meta.dtype == torch.bool
+            if are_masks and tuple(row.meta.shape[-2:]) in ((keys,), (1, keys)) and constants.pattern(regular):
+                shown = self._tensor_of(row)
+                return (mask, None) if shown is None else (regular, shown)
+        return mask, None
+
+    def _band(self, mask: Value, rows: int, keys: int) -> Band | None:
+        """The diagonals that the mask shows; None if it is not known to be just that."""
+        found = self._constants.pattern(mask)
         if found is None:
             return None
         with _torch.without_modes():
@@ -84,10 +108,27 @@ class DropMasks(TorchFunctionMode):
                 if not (visible | found.values.isneginf()).all():
                     return None
             if visible.all():
-                return False
-            causal = patterns.lower_triangle(query.shape[-2], key.shape[-2])
-            same = found.steps == causal.steps_in(found.shape) and torch.equal(visible, causal.values)
-        return True if same else None
+                return EVERYTHING
+            by_diagonal = patterns.lower_triangle(rows, keys)
+            if found.steps != by_diagonal.steps_in(found.shape) or len(visible) != len(by_diagonal.values):
+                return None
+            shown = visible.nonzero().flatten()  # counted from the last query's first key
+            if not len(shown) or shown[-1] - shown[0] >= len(shown):
+                return None
+            first, last = int(shown[0]), int(shown[-1])
+        return Band(first - (rows - 1) if first else -UNBOUNDED, last - (rows - 1))
+
+    def _in_a_window(self, named: dict[str, Any], band: Band, shown: torch.Tensor | None) -> torch.Tensor | None:
+        """The call's result, if it is worth running without its mask, and can be."""
+        query, key = named["query"], named["key"]
+        if key.shape[-2] < (MIN_PADDED_KEYS if band.low == -UNBOUNDED else MIN_WINDOWED_KEYS):
+            return None
+        if named.get("dropout_p") or (query.shape[:-2] != key.shape[:-2] and not named.get("enable_gqa")):
+            return None
+        named = named | self._grouped(named)
+        out = window_attention(query, named["key"], named["value"], shown, band, named.get("scale"))
+        self.dropped |= out is not None
+        return out
 
     def _grouped(self, named: dict[str, Any]) -> dict[str, Any]:
         """The arguments that leave repeating the heads of the keys and values to the kernel, if it can do that."""
