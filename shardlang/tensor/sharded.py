@@ -89,7 +89,7 @@ class ShardedTensor(torch.Tensor):
     @property
     def grad(self) -> torch.Tensor | None:
         """Always reduced, and in this tensor's layout."""
-        if _torch.DYNAMO_THREAD.describes_tensor:  # a rank must not reduce a gradient just because it compiles
+        if _dynamo.DYNAMO_THREAD.describes_tensor:  # a rank must not reduce a gradient just because it compiles
             return None
         return gradients.read(self)
 

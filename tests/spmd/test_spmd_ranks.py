@@ -1,5 +1,7 @@
 """Per-shard code on real ranks: the simulation's values and bytes, and its errors on every rank."""
 
+import importlib
+
 import pytest
 import test_collectives
 import test_op_collectives
@@ -90,6 +92,12 @@ def test_ranks_that_were_seeded_apart_draw_what_the_first_would():
         return [op(x).full() for op in (sl.shard_map(noise, "S0", "S0"), sl.sharded_op("n -> n")(noise))]
 
     exact(draws(sl.Mesh((2, 2))), draws(sl.Mesh((2, 2), simulate=True)))
+
+
+@four
+def test_the_ops_that_work_along_a_split_dimension():
+    for name in ["long_context", "halos", "scans", "tables"] if DEVICE == "cpu" else ():
+        importlib.import_module(f"test_{name}").on_real_ranks()
 
 
 @four
