@@ -26,6 +26,7 @@ from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import overlap
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, trace
+from shardlang.nn.experts import experts_taken_over
 from shardlang.nn.modules import Axes, first_matches, traits_of
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
@@ -66,7 +67,8 @@ class TracedStep:
             device = torch.device("cpu") if abstract else tensor.device
             return meta_of(Layout.whole(tensor.shape, mesh, tensor.dtype), tensor.stride(), device, NO_DATA)
 
-        with torch.set_grad_enabled(training), _FusedOps() if abstract else contextlib.nullcontext():
+        fused = _FusedOps() if abstract else contextlib.nullcontext()
+        with torch.set_grad_enabled(training), experts_taken_over(module), fused:
             self.trace = simplify(trace(module, args, kwargs, replicated))
         given = named_inputs(args, kwargs)
         places = {key: i for i, key in enumerate(dict.fromkeys(map(id, given.values())))}

@@ -16,6 +16,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
+from shardlang.nn.experts import take_over_experts
 from shardlang.rules.traits import NO_TRAITS, Role, Traits
 from shardlang.tensor import checks
 from shardlang.tensor.gradients import gradient_meta
@@ -43,6 +44,7 @@ def shard_module(
 
     `fully_sharded` names the mesh axes that only store weights: over those a weight is gathered for each use, and
     over the rest it stays. By default they are the axes that split only first dimensions, or every norm's weight.
+    The experts of a transformers model stay on the ranks that their first dimension gives them, whatever the axis.
     """
     metas = _metas(module, specs, mesh, source)
     traits = traits_of(module, {name: meta.layout for name, meta in metas.items()}, mesh, fully_sharded)
@@ -67,6 +69,7 @@ def shard_module(
             path, _, attribute = alias.rpartition(".")
             setattr(module.get_submodule(path), attribute, new)
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
+    take_over_experts(module)
     return module
 
 

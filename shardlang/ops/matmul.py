@@ -26,3 +26,13 @@ TABLE.define("mm _int_mm addmm bmm baddbmm", flops=_flops, is_product=True)
 
 
 TABLE.define("addbmm", flops=lambda shapes: _flops(shapes) * shapes[1][0], is_product=True)
+
+
+def _grouped_flops(shapes: list[tuple[int, ...]]) -> float:
+    """The groups partition one dimension of a single product, so their number does not count."""
+    left, right = shapes[:2]
+    batch = left[0] if len(left) == len(right) == 3 else 1
+    return 2 * batch * left[-2] * left[-1] * right[-1]
+
+
+TABLE.define("_grouped_mm", flops=_grouped_flops)

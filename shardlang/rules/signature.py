@@ -85,6 +85,8 @@ class Rule:
     """If given, the only indices that may be split though no operand has them split."""
     anchor: int | None = None
     """An operand that never moves, so that the others come to it."""
+    exchanged: tuple[str, ...] = ()
+    """Indices that one mesh axis may split at once, in an op that places itself and sends rows between them."""
     lookup: bool = False
     """Whether it touches only some rows of a table, so that moving them may cost less than moving the table."""
     contiguous: bool = False

@@ -165,6 +165,15 @@ def place(binding: Binding, call: Call, cuts: dict[str, Cut]) -> Iterator[Placem
         yield Placement(binding, cuts, inputs, outputs)
 
 
+def operand_layouts(binding: Binding, call: Call, cuts: dict[str, Cut]) -> tuple[Layout, ...]:
+    """The operands' layouts under these cuts. Indices that no operand has together may share a mesh axis."""
+    found = []
+    for i, dims in enumerate(binding.inputs):
+        own = {index: cuts[index] for dim in dims for index in dim if index in cuts}
+        found.append(next(place(binding, call, own)).inputs[i])
+    return tuple(found)
+
+
 @attrs.frozen(repr=False)
 class Strategy:
     """A way to run an op: the plans that bring its operands into place, and its results' layouts."""
