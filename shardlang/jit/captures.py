@@ -231,7 +231,7 @@ class Captures:
             for item in value:
                 self.add(item, path)
         elif _is_container(value) and len(value) <= MAX_ITEMS:
-            self._containers.append((value, copy.copy(value)))
+            self._containers.append((value, _snapshot(value)))
             for key in _keys(value):
                 self._look(value, key, path)
         elif (
@@ -239,7 +239,7 @@ class Captures:
             or isinstance(value, set | bytearray)
             or (isinstance(value, np.ndarray) and value.size <= MAX_ARRAY)
         ):
-            self._opaque.append((value, copy.copy(value)))
+            self._opaque.append((value, _snapshot(value)))
         elif isinstance(value, types.FunctionType):
             self._not_run[value.__code__].append(value)
             if id(value.__code__) in self._seen:
@@ -337,6 +337,11 @@ def _is_container(value: Any) -> bool:
     """A list, a deque or a dict, unless it computes its items."""
     kinds = list | dict | collections.deque
     return isinstance(value, kinds) and not isinstance(type(value).__getitem__, types.FunctionType)
+
+
+def _snapshot(container: Any) -> Any:
+    """`copy.copy` would fill a dict's subclass through its `__setitem__`, which may change the keys."""
+    return dict(container) if isinstance(container, dict) else copy.copy(container)
 
 
 def _keys(container: Any) -> list[Any]:
