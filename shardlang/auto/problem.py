@@ -17,7 +17,7 @@ import numpy as np
 
 from shardlang.auto.segments import Home, Split, cuts_of, every_split
 from shardlang.auto.solver import Costs
-from shardlang.auto.space import Freedom, Kind, Space
+from shardlang.auto.space import Freedom, Kind, Space, job_of
 from shardlang.auto.step import neutral_name
 from shardlang.core.cuts import Cut, whole
 from shardlang.core.layout import Layout
@@ -25,8 +25,10 @@ from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.program import Apply, Value
 from shardlang.jit.simplify import kept_term
 from shardlang.rules.schemas import is_view, written_names
-from shardlang.rules.strategy import place
+from shardlang.rules.strategy import operand_layouts, place
 from shardlang.rules.table import TABLE
+from shardlang.spmd.derived import Gradient
+from shardlang.spmd.work import Work
 
 # The splits to offer a variable, given its name, its homes, and whether the axes in a home may come in any order.
 Offer: TypeAlias = Callable[[Hashable, Sequence[Home], bool], Iterable[Split]]
@@ -62,6 +64,7 @@ class Candidates:
     gives: tuple[Table, ...]
     wants: tuple[tuple[Layout, ...], ...]
     seconds: np.ndarray
+    unread: int = 0  # how many of its first operands it leaves where they are, as it has them from its forward op
 
 
 class Variables:
@@ -99,6 +102,19 @@ class Variables:
             return self._cached(name, lambda: self._decide(op, name))
         return self._cached((kind, lead, given[lead]), lambda: self._follow(kind, lead, given[lead]))
 
+    def of_gradient(self, op: Apply, forward: Candidates, given: Sequence[int]) -> Candidates:
+        """The backward op of a per-shard op is placed as that was. It reads the gradients of the results `given`."""
+
+        def make() -> Candidates:
+            rows = []
+            tables = (*forward.needs, *(forward.gives[i] for i in given), forward.gives[-1])
+            for layouts in zip(*(table.layouts for table in tables), strict=True):
+                needs = tuple(layout.reduced() for layout in layouts)
+                rows.append((needs, (), self.space.outcome(self.space.kinds[op], needs)))
+            return attrs.evolve(self._tabulated(forward.variable, rows), unread=len(forward.needs))
+
+        return self._cached((self.space.kinds[op], forward), make)
+
     def _freedom(self, op: Apply, given: list[Table | None]) -> Freedom:
         kind, name = self.space.kinds[op], neutral_name(op.op)
         operands, writes = kind.call.operands, written_names(op.op)
@@ -133,6 +149,9 @@ class Variables:
         assert kind.binding is not None
         found: dict[tuple, Split] = {}
         for split, cuts in self._offered(name, self.space.homes_of_op(op), any_order=False):
+            if kind.binding.rule.exchanged:
+                found.setdefault((operand_layouts(kind.binding, kind.call, cuts), ()), split)
+                continue
             placement = next(place(kind.binding, kind.call, cuts))
             wants = () if cuts.keys() <= kind.binding.read else placement.outputs
             found.setdefault((placement.inputs, wants), split)
@@ -193,6 +212,7 @@ class Problem:
         self.space, self.step, self.costs = space, space.step, Costs()
         self._tables: dict[Value, Table] = {}
         self._candidates: dict[Apply, Candidates] = {}
+        self._chosen_for: dict[Work, Candidates] = {}
         self._edges: collections.Counter[tuple[Table, Table, bool]] = collections.Counter()
         self._variables = Variables(space, offer or self._all_splits, self.costs)
         traced, first = self.step.trace, space.differentiated
@@ -226,6 +246,8 @@ class Problem:
         """The ops that propagation alone would run in another way."""
         found = {}
         for op, candidates in self._candidates.items():
+            if candidates.unread:
+                continue
             kind, wants = self.space.kinds[op], candidates.wants[chosen[candidates.variable]]
             needs = tuple(_at(table, chosen) for table in candidates.needs)
             given = tuple(
@@ -257,10 +279,21 @@ class Problem:
         given = [self._tables.get(operand) for operand in op.reads]
         if op not in self.space.kinds or not any(given):
             return
-        found = self._candidates[op] = self._variables.of_op(op, given)
+        found = self._candidates[op] = self._like_forward(op) or self._variables.of_op(op, given)
+        if (job := job_of(op)) and _is_heavy(op.op):
+            self._chosen_for[job.work] = found
         self._tables.update(zip(op.makes, found.gives, strict=False))
-        for edge in {(have, need, False): None for have, need in zip(given, found.needs, strict=True) if have}:
+        moved = list(zip(given, found.needs, strict=True))[found.unread :]
+        for edge in {(have, need, False): None for have, need in moved if have}:
             self._edges[edge] += 1
+
+    def _like_forward(self, op: Apply) -> Candidates | None:
+        """Those of `op`, if it differentiates a per-shard op that chooses its strategy."""
+        job = job_of(op)
+        if job is None or not isinstance(job.work, Gradient):
+            return None
+        forward = self._chosen_for.get(job.work.inner)
+        return forward and self._variables.of_gradient(op, forward, job.work.given)
 
     def _add_work(self) -> None:
         counts = collections.Counter((found, is_view(op.op)) for op, found in self._candidates.items())

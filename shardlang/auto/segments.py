@@ -27,6 +27,12 @@ Home: TypeAlias = tuple[Hashable, Segment]  # a tensor's dimension or an op's in
 Split: TypeAlias = dict[Home, tuple[int, ...]]  # the mesh axes that split each home, the major one first
 
 
+class Together(NamedTuple):
+    """In the place of an index: an axis with this home splits all these `homes`, as in a dispatch to experts."""
+
+    homes: tuple[Home, ...]
+
+
 class Use(NamedTuple):
     """An op: its binding, and a name for each of its operands and results."""
 
@@ -92,12 +98,21 @@ def every_split(homes: Sequence[Home], grid: Grid, any_order: bool) -> Iterator[
 def cuts_of(split: Split, grid: Grid) -> dict[Any, Cut] | None:
     """The cut of each dimension or index that is split; None if a rank is left empty, or two segments overlap."""
     parts = collections.defaultdict(list)
-    for (key, segment), axes in sorted(split.items(), key=lambda pair: pair[0][1]):
+    for (key, segment), axes in sorted(_apart(split).items(), key=lambda pair: pair[0][1]):
         if math.prod(grid[axis] for axis in axes) > segment.size:
             return None
         parts[key].append((segment, axes))
     cuts = {key: _cut(segments, grid) for key, segments in parts.items()}
     return cuts if all(cuts.values()) else None
+
+
+def _apart(split: Split) -> Split:
+    """The same split, with each home that stands for several replaced by those."""
+    found = {home: axes for home, axes in split.items() if not isinstance(home[0], Together)}
+    for (key, _), axes in split.items():
+        for home in key.homes if isinstance(key, Together) else ():
+            found[home] = tuple(sorted(found.get(home, ()) + axes))
+    return found
 
 
 def _cut(segments: list[tuple[Segment, tuple[int, ...]]], grid: Grid) -> Cut:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 
-from shardlang.auto.segments import Home, Segment, Segments, Use
+from shardlang.auto.segments import Home, Segment, Segments, Together, Use
 from shardlang.auto.step import TracedStep, neutral_name, node_names, starred, streaming_seconds
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import Evaluator, OpLayouts, in_layout
@@ -20,6 +21,7 @@ from shardlang.rules.call import Call
 from shardlang.rules.costs import Work
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import NO_DATA
+from shardlang.spmd.running import Job
 from shardlang.tensor.decide import binding_of
 from shardlang.tensor.local_shards import meta_of
 
@@ -86,7 +88,13 @@ class Space:
     def homes_of_op(self, op: Apply) -> list[Home]:
         use = self._use(op)
         binding, found = use.binding, self._segments.of_indices(use)
-        return [(i, segment) for i in binding.free for segment in sorted(found[i]) or [Segment(1, binding.sizes[i], 1)]]
+        segments = {i: sorted(found[i]) or [Segment(1, binding.sizes[i], 1)] for i in binding.free}
+        homes: list[Home] = [(i, segment) for i in binding.free for segment in segments[i]]
+        exchanged = binding.rule.exchanged
+        if exchanged and set(exchanged) <= set(binding.free):
+            together = itertools.product(*([(i, segment) for segment in segments[i]] for i in exchanged))
+            homes += [(Together(both), both[0][1]) for both in together]
+        return homes
 
     def outcome(self, kind: Kind, layouts: tuple[Layout, ...], wants: tuple[Layout, ...] = ()) -> Outcome:
         key = (kind, layouts, wants)
@@ -112,7 +120,10 @@ class Space:
             metas.append(
                 meta_of(Layout.whole(meta.shape, self.step.mesh, meta.dtype), meta.stride, meta.device, NO_DATA)
             )
-        key = (op.op, op.other_arguments, op.phase, op.backward, *metas)
+        job = job_of(op)
+        # Per-shard calls that share their runs without data do the same work, though each has a job of its own.
+        others = (id(job.work.body.traces), job.needs) if job else op.other_arguments
+        key = (op.op, others, op.phase, op.backward, *metas)
         if key not in self._kinds:
             call = Call(op.op, *op.arguments(metas))
             self._kinds[key] = Kind(op, call, binding_of(call))
@@ -122,11 +133,17 @@ class Space:
         binding = self.kinds[op].binding
         seeds = neutral_name(op.op) in ("attention", "_softmax", "_safe_softmax")
         assert binding is not None
+        seeds = seeds or bool(binding.rule.exchanged)
         return Use(binding, tuple(map(self.name, op.reads + op.makes)), seeds)
 
     def _find_segments(self) -> Segments:
         uses = dict.fromkeys(self._use(op) for op, kind in self.kinds.items() if kind.binding)
         return Segments(uses, [(self.name(value), value.meta.shape) for value in self.step.inputs.values()])
+
+
+def job_of(op: Apply) -> Job | None:
+    """What a per-shard op runs; None for any other op."""
+    return next((argument for argument in op.call.args[:1] if isinstance(argument, Job)), None)
 
 
 def _is_sharded(op: Apply) -> bool:

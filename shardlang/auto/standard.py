@@ -59,8 +59,10 @@ class Recipe(NamedTuple):
 
 
 def family_specs(config: Any, tensor: Collection[int], fully_sharded: Collection[int]) -> dict[str, str]:
-    """`recipes.specs_for`, with any number of axes in each role."""
-    return recipes.specs_for(config, _joined(tensor) or None, _joined(fully_sharded) or None)
+    """`recipes.specs_for`, with any number of axes in each role. Experts stay put on the fully sharded axes."""
+    storage = tuple(sorted(fully_sharded)) or None
+    experts = storage if recipes.has_experts(config) else None
+    return recipes.specs_for(config, tuple(sorted(tensor)) or None, storage, experts)
 
 
 def all_recipes(step: TracedStep) -> Iterator[Recipe]:
