@@ -519,6 +519,11 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def may_hook_saving() -> bool:
+    """Whether saved-tensor hooks are allowed. `torch.func.grad` forbids them."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
 def saving_is_hooked() -> bool:
     """Whether saved-tensor hooks are on, as they are inside activation checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

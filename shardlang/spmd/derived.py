@@ -26,6 +26,7 @@ from shardlang.core.layout import Layout
 from shardlang.plans.collectives import Pattern
 from shardlang.rules.call import Operand
 from shardlang.spmd.collectives import communicate, share_of_extreme
+from shardlang.spmd.loans import Loan
 from shardlang.spmd.ranks import Rank
 from shardlang.spmd.work import Hints, Placed, Work, fitted
 
@@ -45,6 +46,7 @@ class Pullback:
     terms: list[Tensor | None]  # by result, its value, if that is a term of a max or a min
     anchor: Tensor
     joins: list[Tensor]
+    loan: Loan | None = None
 
     def __call__(self, rank: Rank, cotangents: dict[int, Tensor], wanted: Sequence[int]) -> list[Tensor | None]:
         live = {i: cotangent for i, cotangent in cotangents.items() if self.roots[i] is not None}
@@ -116,7 +118,8 @@ class Gradient(_Derived):
     def __init__(self, inner: Work, needs: Sequence[bool], given: Sequence[int]) -> None:
         super().__init__(inner, f"{inner.name}_backward")
         self.needs, self.given, self.returns_results = needs, given, False
-        self.reuses, self.unread = inner, len(needs)
+        lent_from = self.body.lent_from if inner is self.body else None
+        self.reuses, self.unread = inner, len(needs) if lent_from is None else lent_from
         self.wanted = [i for i, need in enumerate(needs) if need]
         # For each operand that has a gradient, the axes along which all ranks have the same term of it.
         self.found: dict[int, tuple[int, ...]] | None = None

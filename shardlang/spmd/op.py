@@ -194,7 +194,7 @@ def _forward_run(work: Work, placed: Placed, note: _Note | None) -> Traced | Non
         return note.traced and note.traced() if note.has_graphs else None
     # A search for layouts evaluates ops one by one, on operands that have only a layout.
     runs = (traced for traced in work.reuses.traces.values() if traced.graphs[0] is not None)
-    return next((run for run in runs if run.placed.inputs == placed.inputs[: work.unread]), None)
+    return next((run for run in runs if run.placed.inputs == placed.inputs[: run.job.count]), None)
 
 
 def _example_key(job: Job, operands: Sequence[Operand]) -> Hashable:

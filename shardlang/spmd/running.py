@@ -23,6 +23,7 @@ from shardlang.runtime.collective_log import format_ranks
 from shardlang.runtime.collectives import exchange, run_collective
 from shardlang.runtime.transport import Shards, Transport
 from shardlang.spmd.derived import Pullback, linearized
+from shardlang.spmd.loans import Loan
 from shardlang.spmd.random_streams import RandomStreams
 from shardlang.spmd.ranks import Rank, Team, UnexpectedMeeting
 from shardlang.spmd.work import Placed, Work
@@ -67,14 +68,19 @@ def on_rank(
     """One rank's results, each in memory of its own, and its graph. `earlier` is the graph that it differentiates."""
     work, pullback = job.work, None
     shards, rank.pullback = [shard.detach() if shard.requires_grad else shard for shard in shards], earlier
-    with _with_autograd(), unhooked():
+    loan = earlier.loan if earlier else _new_loan(job)
+    with _with_autograd(), unhooked(), loan.lending(shards) if loan else contextlib.nullcontext(shards) as shards:
         if job.needs and any(job.needs) and earlier is None:
-            results, pullback = linearized(work, rank, placed, shards, job.needs)
+            with loan.saving() if loan else contextlib.nullcontext():
+                results, pullback = linearized(work, rank, placed, shards, job.needs)
         else:
             with torch.no_grad():
                 results = list(work.on(rank, placed, shards))
     taken = set(map(_torch.storage_id, shards))
     _refuse_hidden_parameters(work, results, taken, rank.anchor)
+    if loan and pullback:
+        loan.release(pullback.leaves)
+        pullback = attrs.evolve(pullback, loan=loan)
     own = []
     for result in results:
         # A `shard_map` may well return a tensor that it closes over, which simulated ranks would then share.
@@ -83,6 +89,13 @@ def on_rank(
         result = result.detach().resolve_conj().resolve_neg()
         own.append(result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous())
     return own, pullback
+
+
+def _new_loan(job: Job) -> Loan | None:
+    body = job.work.body
+    if job.work is not body or body.lent_from is None or not any(job.needs or ()) or not _torch.may_hook_saving():
+        return None
+    return Loan(body.lent_from, job.count)
 
 
 def _with_autograd() -> contextlib.AbstractContextManager:

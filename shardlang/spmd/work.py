@@ -81,6 +81,7 @@ class Body(Work):
     is_mapped = False  # whether specs place it. Then its results have any shape, and may depend on any mesh axis.
     is_users = True  # if not, its collectives are moves that nobody asked for, and its results are trusted
     needs_data = False  # whether its run without data only estimates what it sends
+    lent_from: int | None = None  # its graph does not keep the operands from this one on: backward places them again
     written: Sequence[int] = ()  # the operands whose shards it writes to
     latest: tuple[Cuts, int | None] | None = None  # the cuts and the random key of its run with data
 
