@@ -7,7 +7,7 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -89,6 +89,7 @@ def _parser() -> _Parser:
         command.add_argument("--report", help="also write a report to this .html, .dot or .json file")
     made[_explain].add_argument("--specs", help="a file of `pattern = spec` lines (default: the family's recipe)")
     made[_explain].add_argument("--fully-sharded", help="the mesh axes that only store weights, such as dp or 0,1")
+    made[_explain].add_argument("--experts", help="the mesh axes over which a mixture's experts are dealt out")
     made[_auto].add_argument("--memory", help="of one device, such as 80GB or 80GiB")
     made[_auto].add_argument(
         "--specs", "--output", "-o", help=f"the file to write (default: {DEFAULT_FILE}, if it is new)"
@@ -121,12 +122,15 @@ def _explain(options: argparse.Namespace) -> None:
     mesh = mesh or given.mesh  # type: ignore[union-attr]
     storage = None if options.fully_sharded is None else read_axes(options.fully_sharded, mesh)
     model, batch = _step(options, mesh)
+    experts = () if options.experts is None else read_axes(options.experts, mesh)
     if given is None:
-        tensor = {mesh.ndim - 1}.difference(storage or ())
-        given = Solution(mesh, family_specs(model.config, tensor, storage or ()))
+        tensor = {mesh.ndim - 1}.difference(storage or (), experts)
+        given = Solution(mesh, family_specs(model.config, tensor, storage or (), experts))
+    elif experts:
+        raise ShardingError("--specs already places the experts: drop --experts")
     if storage is not None:
         given = attrs.evolve(given, fully_sharded=storage)
-    inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given)))
+    inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given, experts)))
     _print(price(model, (), mesh, given, kwargs=batch, inputs=inputs), batch, options)
 
 
@@ -170,17 +174,17 @@ def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]
     return model, meta_batch(model, options.batch or mesh.size, options.length)
 
 
-def _rows_spec(solution: Solution) -> str:
+def _rows_spec(solution: Solution, experts: Collection[int]) -> str:
     """Split the batch over the axes named for data, or else those that no weight uses, and over the fully sharded ones.
 
-    If there are none, it is split over the first of several axes.
+    The `experts` axes split it too. If there are none at all, it is split over the first of several axes.
     """
     mesh = solution.mesh
     specs = [resolve(spec, mesh).dims for spec in solution.specs.values()]
     used = {axis for dims in specs for entry in dims if entry is not ... for part in entry for axis in part.axes}
     axes = [axis for axis in range(mesh.ndim) if mesh.label(axis).lower() in _DATA_AXES]
     axes = axes or [axis for axis in range(mesh.ndim) if axis not in used]
-    axes = sorted({*axes, *axis_numbers(solution.fully_sharded or (), mesh)})
+    axes = sorted({*axes, *experts, *axis_numbers(solution.fully_sharded or (), mesh)})
     if not axes and mesh.ndim > 1:
         axes = [0]
     return f"S{{{','.join(map(str, axes))}}}..." if axes else "..."

@@ -29,6 +29,7 @@ from shardlang.rules.strategy import operand_layouts, place
 from shardlang.rules.table import TABLE
 from shardlang.spmd.derived import Gradient
 from shardlang.spmd.work import Work
+from shardlang.tensor.actions import JointCall
 
 # The splits to offer a variable, given its name, its homes, and whether the axes in a home may come in any order.
 Offer: TypeAlias = Callable[[Hashable, Sequence[Home], bool], Iterable[Split]]
@@ -64,6 +65,7 @@ class Candidates:
     gives: tuple[Table, ...]
     wants: tuple[tuple[Layout, ...], ...]
     seconds: np.ndarray
+    joints: tuple[JointCall | None, ...]
     unread: int = 0  # how many of its first operands it leaves where they are, as it has them from its forward op
 
 
@@ -102,16 +104,16 @@ class Variables:
             return self._cached(name, lambda: self._decide(op, name))
         return self._cached((kind, lead, given[lead]), lambda: self._follow(kind, lead, given[lead]))
 
-    def of_gradient(self, op: Apply, forward: Candidates, given: Sequence[int]) -> Candidates:
-        """The backward op of a per-shard op is placed as that was. It reads the gradients of the results `given`."""
+    def of_gradient(self, op: Apply, forward: Candidates, work: Gradient) -> Candidates:
+        """The backward op of a per-shard op is placed as that was."""
 
         def make() -> Candidates:
             rows = []
-            tables = (*forward.needs, *(forward.gives[i] for i in given), forward.gives[-1])
+            tables = (*forward.needs, *(forward.gives[i] for i in work.given), forward.gives[-1])
             for layouts in zip(*(table.layouts for table in tables), strict=True):
                 needs = tuple(layout.reduced() for layout in layouts)
                 rows.append((needs, (), self.space.outcome(self.space.kinds[op], needs)))
-            return attrs.evolve(self._tabulated(forward.variable, rows), unread=len(forward.needs))
+            return attrs.evolve(self._tabulated(forward.variable, rows), unread=work.unread)
 
         return self._cached((self.space.kinds[op], forward), make)
 
@@ -183,7 +185,7 @@ class Variables:
         seconds = [sum(p.seconds for p in o.plans) + sum(map(self.step.hardware.seconds, o.work)) for o in outcomes]
         sides = (needs, [outcome.results for outcome in outcomes])
         given, made = (tuple(self.table(variable, column) for column in zip(*side, strict=True)) for side in sides)
-        return Candidates(variable, given, made, wants, np.array(seconds))
+        return Candidates(variable, given, made, wants, np.array(seconds), tuple(o.joint for o in outcomes))
 
     def _cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._memo:
@@ -293,7 +295,12 @@ class Problem:
         if job is None or not isinstance(job.work, Gradient):
             return None
         forward = self._chosen_for.get(job.work.inner)
-        return forward and self._variables.of_gradient(op, forward, job.work.given)
+        if forward is None:
+            return None
+        found = self._variables.of_gradient(op, forward, job.work)
+        # Only its backward op shows what the forward op keeps.
+        self.costs.memory[forward.variable] += [joint.kept_bytes() if joint else 0 for joint in forward.joints]
+        return found
 
     def _add_work(self) -> None:
         counts = collections.Counter((found, is_view(op.op)) for op, found in self._candidates.items())

@@ -22,6 +22,7 @@ from shardlang.rules.costs import Work
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import NO_DATA
 from shardlang.spmd.running import Job
+from shardlang.tensor.actions import JointCall
 from shardlang.tensor.decide import binding_of
 from shardlang.tensor.local_shards import meta_of
 
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
     plans: list[Plan]  # those that communicate
     work: list[Work]
     strategy: Strategy | None
+    joint: JointCall | None  # if it is a per-shard op
 
 
 class Freedom(NamedTuple):
@@ -103,7 +105,7 @@ class Space:
             with evaluator.running():
                 made = evaluator.run(kind.example, OpLayouts(outputs=wants), operands)
             results = tuple(tensor.sharding for tensor in made)
-            self._outcomes[key] = Outcome(results, evaluator.plans, evaluator.work, evaluator.strategy)
+            self._outcomes[key] = Outcome(results, evaluator.plans, evaluator.work, evaluator.strategy, evaluator.joint)
         return self._outcomes[key]
 
     def move_seconds(self, have: Layout, need: Layout, streaming: bool) -> float:

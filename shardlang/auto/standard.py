@@ -49,7 +49,8 @@ class Recipe(NamedTuple):
         """For each of the step's own tensors and inputs."""
         tensor, storage = self.axes(AxisUse.TENSOR), self.axes(AxisUse.FULLY_SHARDED)
         if tensor:
-            specs = family_specs(step.module.config, tensor, storage)
+            config = step.module.config
+            specs = family_specs(config, tensor, storage, storage if recipes.has_experts(config) else ())
         else:
             split = [name for name, value in step.owned.items() if self.buffers or value in step.trace.parameters]
             specs = {glob.escape(name): _spec([storage], step.owned[name]) for name in split}
@@ -58,11 +59,11 @@ class Recipe(NamedTuple):
         return {value: value.meta.layout for value in step.owned.values()} | step.layouts(specs, inputs)
 
 
-def family_specs(config: Any, tensor: Collection[int], fully_sharded: Collection[int]) -> dict[str, str]:
-    """`recipes.specs_for`, with any number of axes in each role. Experts stay put on the fully sharded axes."""
-    storage = tuple(sorted(fully_sharded)) or None
-    experts = storage if recipes.has_experts(config) else None
-    return recipes.specs_for(config, tuple(sorted(tensor)) or None, storage, experts)
+def family_specs(
+    config: Any, tensor: Collection[int], fully_sharded: Collection[int], experts: Collection[int] = ()
+) -> dict[str, str]:
+    """`recipes.specs_for`, with any number of axes in each role."""
+    return recipes.specs_for(config, *(tuple(sorted(axes)) or None for axes in (tensor, fully_sharded, experts)))
 
 
 def all_recipes(step: TracedStep) -> Iterator[Recipe]:

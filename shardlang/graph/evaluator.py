@@ -28,7 +28,7 @@ from shardlang.rules.traits import Phase
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import dispatch, observers
 from shardlang.tensor.abstract import abstract_tensor, spare_generators, without_data
-from shardlang.tensor.actions import Task, borrow
+from shardlang.tensor.actions import JointCall, Task, borrow
 from shardlang.tensor.local_shards import LocalShards, meta_of
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current, view_in_layout
@@ -52,6 +52,7 @@ class Evaluator(observers.Observer):
         self.plans: list[Plan] = []  # those that communicate
         self.work: list[Work] = []
         self.strategy: Strategy | None = None  # the first that was chosen
+        self.joint: JointCall | None = None  # the last per-shard function that was planned
         self.phase = Phase.FORWARD
 
     @contextlib.contextmanager
@@ -90,6 +91,7 @@ class Evaluator(observers.Observer):
         self, task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any], results: Sequence[LocalShards]
     ) -> None:
         self.work.append(task.work([local.meta.layout for local in (*operands, *results)]))
+        self.joint = task.joint or self.joint
 
 
 def in_layout(value: Value, layout: Layout) -> torch.Tensor:

@@ -167,6 +167,7 @@ class _Routes(NamedTuple):
 class _Mixture(Body):
     is_users = False
     needs_data = True
+    lent_from = _UP  # so that fully sharded experts are not kept whole until backward
 
     def __init__(self, activation: Callable[[Tensor], Tensor], form: Form, device: torch.device) -> None:
         super().__init__("experts", activation, device.type)
@@ -194,25 +195,25 @@ class _Mixture(Body):
             if placed.exchange.axes:
                 rows = communicate(rank, placed.exchange, rows, routes.sent)
                 order = _by_expert(routes.arrivals, len(rows))
-                done = self._experts(rows.index_select(0, order), weights, routes.loads, placed.width_ranks)
-                rows = torch.zeros_like(done).index_copy(0, order, done)
+                done = self._experts(rows.index_select(0, order), weights, routes, placed.width_ranks)
+                rows = done.new_empty(done.shape).index_put_((order,), done)
                 rows = communicate(rank, placed.exchange, rows, routes.received)
             else:
-                rows = self._experts(rows, weights, routes.loads, placed.width_ranks)
+                rows = self._experts(rows, weights, routes, placed.width_ranks)
             # A sum over each token's own slots has a fixed order on a GPU, which `index_add` lacks.
             rows = rows * scores.flatten().index_select(0, routes.pairs).unsqueeze(1)
-            slots = rows.new_zeros(index.numel(), hidden.shape[1]).index_copy(0, routes.pairs, rows)
+            slots = rows.new_zeros(index.numel(), hidden.shape[1]).index_put_((routes.pairs,), rows)
             return [slots.unflatten(0, index.shape).sum(1).to(self.form.result)]
 
-    def _experts(self, rows: Tensor, weights: Sequence[Tensor], loads: list[int], width_ranks: int) -> Tensor:
+    def _experts(self, rows: Tensor, weights: Sequence[Tensor], routes: _Routes, width_ranks: int) -> Tensor:
         """This rank's experts, on rows that are sorted by expert."""
-        if not loads:
+        if not routes.loads:
             return rows
         up, down = (weight if self.form.transposed else weight.mT for weight in weights[:2])
         up_bias = down_bias = None
         if self.form.biased:
             up_bias, down_bias = weights[2], weights[3] / width_ranks  # each term of the sum adds its share
-        return _grouped_linear(self.fn(_grouped_linear(rows, up, up_bias, loads)), down, down_bias, loads)
+        return _grouped_linear(self.fn(_grouped_linear(rows, up, up_bias, routes)), down, down_bias, routes)
 
 
 def _routes(rank: Rank, placed: _Placed, index: Tensor) -> _Routes:
@@ -244,12 +245,12 @@ def _by_expert(arrivals: Tensor, count: int) -> Tensor:
     return labels.repeat_interleave(arrivals.flatten(), output_size=count).argsort(stable=True)
 
 
-def _grouped_linear(rows: Tensor, weights: Tensor, biases: Tensor | None, loads: list[int]) -> Tensor:
-    """The next `loads[e]` rows times `weights[e]`, for each expert e."""
+def _grouped_linear(rows: Tensor, weights: Tensor, biases: Tensor | None, routes: _Routes) -> Tensor:
+    """Each expert's rows times its weight."""
     if _suits_grouped_kernel(rows, weights) and biases is None:
-        ends = torch.tensor(loads, device=rows.device).cumsum(0, dtype=torch.int32)
+        ends = routes.arrivals.sum(0).cumsum(0, dtype=torch.int32)
         return functional.grouped_mm(rows.contiguous(), weights, offs=ends)
-    parts = [part @ weight for part, weight in zip(rows.split(loads), weights.unbind(), strict=True)]
+    parts = [part @ weight for part, weight in zip(rows.split(routes.loads), weights.unbind(), strict=True)]
     if biases is not None:
         parts = [part + bias for part, bias in zip(parts, biases.unbind(), strict=True)]
     return torch.cat(parts)
