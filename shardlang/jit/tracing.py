@@ -23,7 +23,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from shardlang import _torch
 from shardlang.core.errors import EagerOnlyError, NeedsDataError, ShardingError, needs_data, user_line
-from shardlang.graph.program import Apply, Program, Value, results_of
+from shardlang.graph.program import Apply, Program, Scope, Value, results_of
 from shardlang.graph.recording import Scopes
 from shardlang.jit import trees
 from shardlang.jit.aliases import Aliases, View
@@ -320,19 +320,20 @@ class _Tracer(observers.Observer):
             args, kwargs = substitute((args, kwargs), torch.Tensor | TensorMeta, self._traced)
             call, operands = LocalCall.of(op, args, kwargs, torch.Tensor), leaves_of((args, kwargs), torch.Tensor)
         spare_generators((args, kwargs), self.stack)
-        self.keys = []
+        # The scope is noted first, since a per-shard op makes autograd nodes of its own as it runs.
+        self.keys, scope = [], self.scopes.here()
         with self._aside():
             returned = proceed(op, args, kwargs)
             if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
                 self._note_plain_draw(args)
         if returned is None or leaves_of(returned, torch.Tensor):
-            self._add(call, operands, returned)
+            self._add(call, operands, returned, scope)
         return returned
 
     def drew(self, key: int, *how: Any) -> None:
         self.keys.append(int(key))
 
-    def _add(self, call: LocalCall, operands: list[torch.Tensor], returned: Any) -> None:
+    def _add(self, call: LocalCall, operands: list[torch.Tensor], returned: Any, scope: Scope) -> None:
         op, reads = call.fn, tuple(map(self._value, operands))
         for tensor, value in zip(operands, reads, strict=True):
             if isinstance(tensor, ShardedTensor):
@@ -347,7 +348,7 @@ class _Tracer(observers.Observer):
         results, picks = results_of(returned, lambda leaf: isinstance(leaf, torch.Tensor))
         makes = tuple(self._bind(tensor, reads[0] if aliases else None) for tensor in results)
         writes = tuple(target.number for target in written_leaves(op, call.args, call.kwargs) if target is not None)
-        known = (phase, self.scopes.here(), self.in_backward, tuple(self.keys), tuple(differentiates))
+        known = (phase, scope, self.in_backward, tuple(self.keys), tuple(differentiates))
         self.body.append(Apply(reads, makes, call, picks, *known, writes=writes))
 
     @contextlib.contextmanager

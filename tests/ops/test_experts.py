@@ -1,13 +1,14 @@
 """Expert parallelism for transformers' mixtures of experts."""
 
 import copy
-import gc
 import io
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import transformers
+from conftest import LONG
 from helpers import gradients, same
 
 import shardlang as sl
@@ -139,6 +140,18 @@ def test_experts_that_are_transposed_interleaved_and_biased():
     run_layer(layer, sl.Mesh((2, 2)), {"down_proj": "S0S1R", "*": "S0..."}, "S0R", routing(7, 4))
 
 
+@pytest.mark.skipif(not LONG, reason="long profile")
+def test_check_op_passes():
+    plain = experts_of(mixture(experts=3, hidden_size=4, intermediate_size=3, experts_implementation="eager"))
+    layer, index = sl.shard_module(copy.deepcopy(plain), {}, sl.Mesh(1)), routing(5, 3)
+
+    def mix(module, hidden, scores, up, down):
+        return torch.func.functional_call(module, {"gate_up_proj": up, "down_proj": down}, (hidden, index, scores))
+
+    tensors = [torch.randn(shape) for shape in ((5, 4), (5, CHOSEN), (3, 6, 4), (3, 4, 3))]
+    sl.testing.check_op(partial(mix, layer), *tensors, reference=partial(mix, plain), meshes=[sl.Mesh((2, 2))])
+
+
 def test_bf16_experts_run_as_a_grouped_product():
     layer, index = experts_of(mixture(experts=8)).bfloat16(), routing(9, 5)
     assert experts_op._suits_grouped_kernel(layer.down_proj[0].cpu(), layer.down_proj.cpu())
@@ -158,7 +171,6 @@ def test_fully_sharded_experts_are_gathered_for_each_pass_and_not_kept(monkeypat
     monkeypatch.setattr(experts_op, "_grouped_linear", spy)
     sl.shard_module(layer, {"gate_up_proj": "RRS0", "down_proj": "RS0R"}, mesh)
     result = layer(*(sl.shard(x, "S0R", mesh) for x in (torch.randn(8, HIDDEN), routing(8, 4), torch.rand(8, CHOSEN))))
-    gc.collect(0)
     assert result.requires_grad and seen and not any(storage() for storage in seen)
 
 
@@ -237,6 +249,7 @@ def test_price_counts_the_arithmetic_and_the_bytes_of_an_even_load(real_size):
     specs = sl.recipes.specs_for(model.config, experts=0)
     found = sl.price(model, (), sl.Mesh(8), specs, kwargs=batch, inputs={"input_ids": "S0R"})
     nodes, rows = [node for node in found.graph.nodes if node.op.startswith("experts")], 4096 * 2
+    assert [node.module for node in nodes] == ["model.layers.0.mlp.experts"] * 2
     flops = 3 * 2 * rows * 3 * 4096 * 14336
     assert sum(node.compute_seconds for node in nodes) == pytest.approx(flops / hardware.flops, rel=0.01)
     received = sum(plan.received[0] for node in nodes for plan in node.plans)
