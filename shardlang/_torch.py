@@ -94,6 +94,16 @@ def composite(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op._op_dk, _COMPOSITE)
 
 
+def intercept_for_subclasses(op: OpOverload, fn: Callable[..., Any]) -> object:
+    """Run `fn` above autograd in the place of `op`, for as long as the result is kept.
+
+    Its dispatch key is set only by tensor subclasses and dispatch modes, so other calls never reach it.
+    """
+    library = torch.library.Library(op.namespace, "IMPL")
+    library.impl(op, fn, "PythonTLSSnapshot")
+    return library
+
+
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
@@ -248,10 +258,33 @@ def forward_mode() -> Iterator[None]:
             module.JVP_NESTING -= 1
 
 
+@contextlib.contextmanager
+def around_functional_calls(around: Callable[[torch.nn.Module], contextlib.AbstractContextManager]) -> Iterator[None]:
+    """In this block, `torch.func.functional_call` enters `around(module)` before it swaps the module's tensors."""
+    stateless: Any = torch.nn.utils.stateless
+    original = stateless._reparametrize_module
+
+    @contextlib.contextmanager
+    def reparametrized(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with around(module), original(module, *args, **kwargs):
+            yield
+
+    stateless._reparametrize_module = reparametrized
+    try:
+        yield
+    finally:
+        stateless._reparametrize_module = original
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a module and those inside it keep their parameters and buffers."""
+    return [table for inner in module.modules() for table in (inner._parameters, inner._buffers)]
+
+
 def fake_mode() -> FakeTensorMode:
     """The fake mode that is on, or else a new one."""
     current = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return current or FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)  # type: ignore[return-value]
+    return current or FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 @contextlib.contextmanager
@@ -279,6 +312,17 @@ def without_dead_wrappers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_of_outer_transform(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` belongs to a transform, or to forward mode, that is running but that this code is below."""
+    tensor = without_dead_wrappers(tensor)
+    if is_wrapper(tensor):
+        return _functorch.maybe_get_level(tensor) > len(transforms())
+    if in_transform() or not in_forward_mode() or is_faking() or is_below_autograd():
+        return False
+    with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def requires_grad_at_any_level(tensor: torch.Tensor) -> bool:
     while not tensor.requires_grad and is_wrapper(tensor):
         tensor = _functorch.get_unwrapped(tensor)
@@ -290,7 +334,7 @@ def saved_constants(node: Any) -> list[Any] | None:
     if not node.name().rstrip("0123456789").endswith("Backward") or function_of(node) or "::" in node.name():
         return None
     found = [node.name()]
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         try:
             if any(getattr(raw, "unpack_hook", None) for raw in tree_leaves(getattr(node, f"_raw{name}", None))):
                 return None  # reading it might run a checkpoint again

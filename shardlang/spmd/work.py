@@ -7,16 +7,20 @@ its gradient, its tangent and its batched form, each of which is a `Work` again,
 from __future__ import annotations
 
 import contextlib
+import dis
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
+from torch.overrides import TorchFunctionMode
 
+from shardlang import _torch
 from shardlang.core import cuts as cutting
 from shardlang.core.cuts import Cut
+from shardlang.core.errors import ShardingError, user_line
 from shardlang.core.layout import Layout
-from shardlang.rules.call import Operand
+from shardlang.rules.call import Operand, leaves_of
 from shardlang.rules.strategy import Strategy
 from shardlang.rules.traits import Phase
 from shardlang.spmd.ranks import Rank
@@ -88,6 +92,8 @@ class Body(Work):
     def __init__(self, name: str, fn: Callable[..., Any], device: str) -> None:
         super().__init__()
         self.name, self.fn, self.grad_enabled = name, fn, torch.is_grad_enabled()
+        self._closure = [(cell, _contents(cell)) for cell in getattr(fn, "__closure__", None) or ()]
+        self.is_transformed = _torch.in_transform() or _torch.in_forward_mode()
         casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         self.autocast = (device, torch.get_autocast_dtype(device)) if casting else None
 
@@ -98,8 +104,20 @@ class Body(Work):
     @contextlib.contextmanager
     def callers_modes(self) -> Iterator[None]:
         casting = torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext()
-        with casting, torch.set_grad_enabled(self.grad_enabled or torch.is_grad_enabled()):
+        guard = _NoCapturedDerivatives(self.name) if self.is_transformed else contextlib.nullcontext()
+        with casting, guard, torch.set_grad_enabled(self.grad_enabled or torch.is_grad_enabled()):
             yield
+
+    def rebound_variable(self) -> str | None:
+        """A variable of the function's closure that something else has changed since the call, such as a loop's."""
+        if not self._closure:
+            return None
+        code = self.fn.__code__
+        own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+        for name, (cell, before) in zip(code.co_freevars, self._closure, strict=True):
+            if name not in own and _contents(cell) is not before:
+                return name
+        return None
 
     def primitive(self) -> Any:
         """The op under which observers see it."""
@@ -120,6 +138,38 @@ class Body(Work):
 
     def describe_result(self, index: int) -> str:
         return f"result {index}"
+
+
+def _contents(cell: Any) -> Any:
+    """None for a tensor, which `jit` swaps while it traces, and for a variable that has no value yet."""
+    try:
+        return None if isinstance(cell.cell_contents, torch.Tensor) else cell.cell_contents
+    except ValueError:
+        return None
+
+
+def hidden_parameter_error(name: str) -> ShardingError:
+    return ShardingError(
+        f"{name} reads a tensor that needs a gradient: make that an operand.\n"
+        "  Pass a module's parameters as an argument, for torch.func.functional_call. If the function made that "
+        "tensor itself, detach what it returns."
+    )
+
+
+class _NoCapturedDerivatives(TorchFunctionMode):
+    """The function runs below the transforms around it, which would not see it use a tensor that it closes over."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def __torch_function__(self, fn: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if any(map(_torch.is_of_outer_transform, leaves_of((args, kwargs), torch.Tensor))):
+            raise ShardingError(
+                f"{self.name} closes over a tensor that needs a gradient, has a tangent or is mapped by vmap, at "
+                f"{user_line()}: pass it as an argument."
+            )
+        return fn(*args, **kwargs or {})
 
 
 def fitted(model: Layout, shape: Sequence[int], dtype: torch.dtype) -> Layout:

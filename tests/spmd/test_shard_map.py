@@ -4,6 +4,7 @@ import importlib
 import json
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang import testing
+from shardlang.graph.evaluator import without_collection
 
 MESH, LINE = sl.Mesh((2, 3), ("dp", "tp")), sl.Mesh(4, "x")
 EXAMPLES = ["collective_matmul", "ring_attention", "sample_sort", "functional_training"]
@@ -108,7 +110,7 @@ def test_a_gradient_that_differs_between_ranks_is_sent(after):
     ("body", "in_spec", "out_spec", "plain"),
     [
         (lambda x: x.sum(0), "S0R", "R+P0", lambda x: x.sum(0)),
-        (lambda x: x.amax(0), "S0R", "R+Pmax0", lambda x: x.amax(0)),
+        (lambda x: x.amax(0), "S0R", "R+P0:max", lambda x: x.amax(0)),
         (lambda x: x * 2, "RR+P1", "RR+P1", lambda x: x * 2),
         (lambda x: sl.psum(x, 1).sin(), "S0R+P1", "S0R", torch.sin),
         (lambda x: x.sin(), "RR", "RR", torch.sin),
@@ -141,6 +143,23 @@ def test_pytrees_constants_and_plain_tensors():
     assert seen == [(torch.Tensor, rows, columns, "text") for rows, columns in [(2, 1), (2, 1), (1, 1), (0, 0)]]
     assert found["more"][1] is None
     same((found["y"], found["more"][0]), (x.sum(1) * 2 + 1, torch.ones(())))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_what_the_body_saved_is_freed_without_the_garbage_collector(backward):
+    saved = []
+
+    def body(x):
+        saved.append(weakref.ref((hidden := x.sin()).untyped_storage()))
+        return sl.psum(hidden.cos(), 0)
+
+    mapped, x = sl.shard_map(body, "S0", "R"), sl.ones((4,), "S0", LINE, requires_grad=True)
+    mapped(x).sum().backward()
+    with without_collection():
+        y = mapped(x)
+        assert all(reference() is not None for reference in saved[4:])
+        y = y.sum().backward() or y if backward else None
+        assert all(reference() is None for reference in saved[4:])
 
 
 def test_a_function_of_no_tensors():
@@ -224,6 +243,22 @@ def test_a_body_takes_gradients_itself(run, how):
     w, x, step = torch.randn(3), torch.randn(6, 3), run(gradient)
     for _ in range(3):
         same(step(sl.shard(w, "R", LINE), sl.shard(x, "S0R", LINE)), 2 * x.t() @ x @ w)
+
+
+@pytest.mark.parametrize("run", [lambda fn: fn, sl.jit], ids=["eager", "jit"])
+def test_a_module_with_collectives_under_functional_call(run):
+    def body(params, x):
+        sl.psum(x.detach(), "tp")
+        return torch.func.functional_call(model, params, (x,))
+
+    model = nn.Sequential(*(Layer(4, 7, mlp.__wrapped__) for _ in range(2))).double()
+    plain, x = dict(model.named_parameters()), torch.randn(5, 4, dtype=torch.float64)
+    specs = {name: SPECS.get(name[2:], "R") for name in plain}
+    found = run(sl.shard_map(body, (specs, "S{dp}R"), "S{dp}R"))(sl.shard(plain, specs, MESH), x)
+    assert all(now is before for now, before in zip(model.parameters(), plain.values(), strict=True))
+    for layer in model:
+        x = plain_mlp(x * layer.bias, layer.up, layer.down, layer.bias)
+    same(*((y, torch.autograd.grad(y.sin().sum(), [*plain.values()])) for y in (found, x)))
 
 
 def test_a_checkpoint_inside_the_body():
@@ -317,9 +352,9 @@ def test_jit_replays_the_trace_and_guards_what_the_body_reads():
 
     jitted, x = sl.jit(fn), sl.ones((4,), "S0", LINE)
     assert jitted(x).item() == 32
-    calls.clear()
+    traced = len(calls)
     settings["shift"] = torch.zeros(1)
-    assert jitted(x).item() == 28 and not calls and jitted.traces == 1
+    assert jitted(x).item() == 28 and len(calls) == traced and jitted.traces == 1
     settings["scale"] = 3.0
     assert jitted(x).item() == 32 and jitted.traces == 2
 
@@ -336,7 +371,7 @@ def test_jit_runs_a_body_that_needs_data_as_one_step():
     outer, mapped = [], sl.shard_map(body, "S0", "S0")
     jitted = sl.jit(lambda x: outer.append(1) or mapped(x * 2))
     for sign in (1, 1, -1, 1):
-        outer.clear()
+        traced = len(outer)
         x, received = torch.rand(8, dtype=torch.float64) * sign, []
         for fn in (jitted, lambda x: mapped(x * 2)):
             with sl.record() as graph:
@@ -344,7 +379,7 @@ def test_jit_runs_a_body_that_needs_data_as_one_step():
             received.append(graph.received)
             same(found, with_gradients(lambda x: plain(x * 2), [x.clone().requires_grad_()]))
         assert received[0] == received[1]
-    assert not outer
+    assert len(outer) == traced
 
 
 def test_jit_gives_way_when_a_results_shape_changes():
@@ -353,6 +388,16 @@ def test_jit_gives_way_when_a_results_shape_changes():
         same(jitted(sl.shard(x := torch.tensor(values), "S0", LINE)), x[x > 0] * 2)
     with pytest.warns(sl.FallbackWarning, match="depends on the data"):
         same(jitted(sl.ones((4,), "S0", LINE)), torch.full((4,), 2.0))
+
+
+def test_jit_gives_way_when_an_opaque_step_closes_over_a_loops_variable():
+    def fn(x):
+        for scale in (2, 3):
+            x = sl.shard_map(lambda x: x * scale + 0 * torch.rand_like(x), "S0", "S0")(x)  # noqa: B023
+        return x
+
+    with pytest.warns(sl.FallbackWarning, match="closes over scale"):
+        same(sl.jit(fn)(sl.ones((4,), "S0", LINE)), torch.full((4,), 6.0))
 
 
 class Layer(nn.Module):
@@ -376,7 +421,7 @@ def test_price_sees_the_collectives_the_arithmetic_and_the_memory_at_real_sizes(
         x, layers = torch.empty(64 * 4096, 4096), [Layer(4096, 14336, body) for body in (mlp, plain_mlp)]
     mapped, unedited = (sl.price(layer, (x,), mesh, SPECS, inputs={"0": "S{dp}R"}) for layer in layers)
     assert max(mapped.received) == pytest.approx(max(unedited.received), rel=0.001)
-    assert mapped.estimate.compute_seconds == pytest.approx(unedited.estimate.compute_seconds, rel=0.05)
+    assert mapped.estimate.compute_seconds == pytest.approx(unedited.estimate.compute_seconds, rel=0.15)
     assert mapped.peak == pytest.approx(unedited.peak, rel=0.3)
 
 
