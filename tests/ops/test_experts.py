@@ -14,7 +14,6 @@ from helpers import gradients, same
 import shardlang as sl
 from shardlang.ops import experts as experts_op
 
-pytestmark = pytest.mark.filterwarnings("ignore:aten.histc")
 HIDDEN, WIDTH, CHOSEN = 32, 24, 2
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
