@@ -96,7 +96,7 @@ def test_ranks_that_were_seeded_apart_draw_what_the_first_would():
 
 @four
 def test_the_ops_that_work_along_a_split_dimension():
-    for name in ["long_context", "halos", "scans", "tables"] if DEVICE == "cpu" else ():
+    for name in ["long_context", "experts", "halos", "scans", "tables"] if DEVICE == "cpu" else ():
         importlib.import_module(f"test_{name}").on_real_ranks()
 
 
