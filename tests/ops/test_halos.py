@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import LONG
 from helpers import ROOT, exact, numbered, same
 from torch import nn
 from torch.autograd import forward_ad
@@ -82,7 +83,10 @@ def test_an_op_under_jit(name):
     compare(name, sl.Mesh((2, 2)), "S0S1", sl.jit)
 
 
-@pytest.mark.parametrize("name", ["conv1d", "max pool", "adaptive average", "circular", "roll", "pixel shuffle"])
+QUICK = ["conv1d", "max pool", "adaptive average", "circular", "roll", "pixel shuffle"]
+
+
+@pytest.mark.parametrize("name", OPS if LONG else QUICK)
 def test_an_op_under_every_strategy(name):
     fn, *shapes = OPS[name]
     testing.check_op(fn, *(torch.randn(shape, dtype=torch.float64) for shape in shapes), meshes=[sl.Mesh(3)])

@@ -335,6 +335,7 @@ def test_a_failure_in_a_batch_is_reported_as_on_one_device():
     ("op", "make"),
     [
         (lambda x: (x.cumsum(0), x.cummax(0)), lambda: [randn(25)]),
+        (lambda x: (x.cumprod(0), x.logcumsumexp(0), x.cummin(0), x.argsort()), lambda: [randn(25)]),
         (lambda x: x.topk(2), lambda: [randn(41)]),
         (torch.sort, lambda: [randn(41)]),
         (lambda x: (x.histc(3), x.histc(3, -1, 1), x.abs().long().bincount(x.detach())), lambda: [randn(41)]),
