@@ -26,6 +26,7 @@ test-gpu:
 
 test-long: .venv/ready
 	SHARDLANG_TESTS=long $(BIN)/pytest -q -n 2 --dist loadfile --timeout 7200
+	SHARDLANG_TESTS=long SHARDLANG_TEST_DEVICE=away $(BIN)/pytest -q -n 2 --dist loadfile --timeout 7200
 
 bench: .venv/ready
 	$(BIN)/python examples/benchmarks/run.py

@@ -13,6 +13,8 @@ from placement import DEVICE, default_device
 LONG = os.environ.get("SHARDLANG_TESTS") == "long"
 ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "custom_ops", "checkpoints"]
 ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos"]
+# The second device is slow. Its quick profile leaves out what the CPU's has run, and that depends little on a device.
+BRIEF = DEVICE == "away" and not LONG
 if DEVICE == "cuda":  # the second device lacks sparse tensors, and has no kernels of its own to test
     ON_DEVICE.append("operators")
 

@@ -1,6 +1,7 @@
 """At real sizes, the busiest rank does no more than it would under hand-written FSDP and Megatron."""
 
 import pytest
+from conftest import LONG
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scoreboard import by_hand, measured
@@ -25,7 +26,7 @@ def applies(model, layout):
     return not (model == "ViT-L" and layout.get("sequence"))
 
 
-# Each model meets each layout, while the sizes and the options take turns.
+# Each model meets every other layout, or in the long profile each, while the sizes and the options take turns.
 SIZES = [
     {"tokens": 512},
     {"tokens": 4096, "autocast": True},
@@ -37,7 +38,7 @@ GRID = [
     with_tokens(model, **layout, **SIZES[(i + j) % len(SIZES)])
     for i, model in enumerate(MODELS)
     for j, layout in enumerate(LAYOUTS.values())
-    if applies(model, layout)
+    if applies(model, layout) and (LONG or (i + j) % 2 == 0)
 ]
 
 

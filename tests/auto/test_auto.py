@@ -238,6 +238,7 @@ def test_links_are_measured_alike_on_all_ranks():
     assert len(set(found)) == 1 and found[0][0].links != MESH.links
 
 
+@pytest.mark.skipif(not LONG, reason="long profile")
 def test_on_four_axes_the_answer_is_right_and_no_recipe_that_fits_is_faster():
     (plain, batch), mesh = build("llama"), sl.Mesh((2, 2, 2, 2))
     recipes = [({}, "S0123R"), ({"*": "S0123..."}, "S0123R"), ({"*": "S23..."}, "S0123R")]

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from conftest import BRIEF
 from helpers import ROOT, Ranks, exact, numbered, same
 from hypothesis import given
 from hypothesis import strategies as st
@@ -244,6 +245,7 @@ for count in itertools.count():
 """
 
 
+@pytest.mark.skipif(BRIEF, reason="long profile")
 def test_a_save_killed_at_each_of_its_file_operations_leaves_the_old_state_or_the_new(tmp_path):
     done = subprocess.run([sys.executable, "-c", KILLED_SAVES, tmp_path], capture_output=True, text=True, timeout=400)
     found = done.stdout.splitlines()
@@ -293,6 +295,7 @@ def save_until_killed(folder):
     sl.save({"x": state["x"] * 2}, folder)
 
 
+@pytest.mark.skipif(BRIEF, reason="long profile")
 def test_a_rank_that_is_killed_in_a_save_leaves_the_old_checkpoint(tmp_path):
     with pytest.raises(sl.RankError, match="SIGKILL"):
         sl.launch(save_until_killed, 2, tmp_path, timeout=200)

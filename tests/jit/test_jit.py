@@ -8,6 +8,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import BRIEF
 from helpers import Ranks, exact, gradients, numbered, same
 from hypothesis import given
 from hypothesis import strategies as st
@@ -91,7 +92,7 @@ def train(name, plan, mesh, **options):
     assert jitted.traces == 1
 
 
-@pytest.mark.parametrize("plan", ["data and tensor", "fully sharded and sequence"])
+@pytest.mark.parametrize("plan", ["fully sharded and sequence", "data and tensor"][: 1 if BRIEF else 2])
 @pytest.mark.parametrize("name", MAIN)
 def test_a_model_trains(name, plan):
     train(name, plan, MESH)

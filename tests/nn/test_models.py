@@ -5,6 +5,7 @@ import copy
 import models
 import pytest
 import torch
+from conftest import BRIEF
 from helpers import exact, gradients, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,7 +58,11 @@ def step(model, batch):
 
 @pytest.mark.parametrize(
     ("name", "plan"),
-    [(name, plan) for name in models.MODELS for plan in (PLANS if name in MAIN else ["fully sharded and sequence"])],
+    [
+        (name, plan)
+        for name in models.MODELS
+        for plan in (PLANS if name in MAIN[: 1 if BRIEF else None] else ["fully sharded and sequence"])
+    ],
 )
 def test_a_model_under_a_standard_plan(name, plan):
     plain, batch = models.build(name), models.batch(name)

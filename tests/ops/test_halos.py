@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import LONG
+from conftest import BRIEF, LONG
 from helpers import ROOT, exact, numbered, same
 from torch import nn
 from torch.autograd import forward_ad
@@ -87,6 +87,7 @@ QUICK = ["conv1d", "max pool", "adaptive average", "circular", "roll", "pixel sh
 
 
 @pytest.mark.parametrize("name", OPS if LONG else QUICK)
+@pytest.mark.skipif(BRIEF, reason="long profile")
 def test_an_op_under_every_strategy(name):
     fn, *shapes = OPS[name]
     testing.check_op(fn, *(torch.randn(shape, dtype=torch.float64) for shape in shapes), meshes=[sl.Mesh(3)])

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import BRIEF
 from helpers import numbered, same
 from placement import DEVICE
 from torch import nn
@@ -60,6 +61,7 @@ scaled.register_fake(lambda x, weight: x * weight)
         (lambda x, w: two_results(x, w, scale=2.0)[0], [(3, 4), (5, 4)]),
     ],
 )
+@pytest.mark.skipif(BRIEF, reason="long profile")
 def test_values_and_gradients_under_every_strategy(op, args):
     testing.check_op(op, *(torch.randn(arg) if isinstance(arg, tuple) else arg.to(DEVICE) for arg in args))
 

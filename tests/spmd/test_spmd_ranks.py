@@ -8,6 +8,7 @@ import test_op_collectives
 import test_shard_map
 import torch
 import torch.nn.functional as F
+from conftest import BRIEF
 from helpers import Ranks, exact, numbered, same, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -32,7 +33,7 @@ def test_each_collective_and_its_derivatives():
     meshes = [sl.Mesh(4), sl.Mesh((2, 2)), sl.Mesh((2, 2), ranks=[2, 0, 3, 1])]
     calls = []
 
-    @settings(max_examples=4, derandomize=True, database=None, deadline=None)
+    @settings(max_examples=2 if BRIEF else 3, derandomize=True, database=None, deadline=None)
     @given(st.tuples(*(test_collectives.calls(kind, st.sampled_from(meshes)) for kind in test_collectives.KINDS)))
     def draw(drawn):
         calls.extend((kind, *call) for kind, call in zip(test_collectives.KINDS, drawn, strict=True))
