@@ -380,6 +380,17 @@ def thread_cell(name: str) -> list[Any]:
     return torch._C._get_obj_in_tls(name)
 
 
+@contextlib.contextmanager
+def in_thread_cell(name: str, value: Any) -> Iterator[None]:
+    """Put `value` in the `thread_cell` for the block."""
+    cell = thread_cell(name)
+    before, cell[0] = cell[0], value
+    try:
+        yield
+    finally:
+        cell[0] = before
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)

@@ -93,14 +93,8 @@ def current_rank() -> Rank | None:
     return _torch.thread_cell(_CURRENT)[0]
 
 
-@contextlib.contextmanager
-def running_as(rank: Rank) -> Iterator[None]:
-    cell = _torch.thread_cell(_CURRENT)
-    before, cell[0] = cell[0], rank
-    try:
-        yield
-    finally:
-        cell[0] = before
+def running_as(rank: Rank) -> contextlib.AbstractContextManager:
+    return _torch.in_thread_cell(_CURRENT, rank)
 
 
 class _Arrival(NamedTuple):

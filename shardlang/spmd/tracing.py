@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -196,15 +196,9 @@ def _send(step: CalledCollective, tensor: Tensor) -> Tensor:
     return rank.send(step, tensor)
 
 
-@contextlib.contextmanager
-def with_examples(examples: dict[Any, Any]) -> Iterator[None]:
+def with_examples(examples: dict[Any, Any]) -> contextlib.AbstractContextManager:
     """In this block, calls with data note in `examples` what they returned, and those without data may read it."""
-    cell = _torch.thread_cell("shardlang.examples")
-    before, cell[0] = cell[0], examples
-    try:
-        yield
-    finally:
-        cell[0] = before
+    return _torch.in_thread_cell("shardlang.examples", examples)
 
 
 def examples() -> dict[Any, Any] | None:

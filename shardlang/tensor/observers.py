@@ -133,15 +133,9 @@ def differentiations() -> tuple[Differentiation, ...]:
     return _torch.thread_cell(_DIFFERENTIATIONS)[0] or ()
 
 
-@contextlib.contextmanager
-def differentiating(*calls: Differentiation) -> Iterator[None]:
+def differentiating(*calls: Differentiation) -> contextlib.AbstractContextManager:
     """Make these the thread's `differentiations` for the block."""
-    cell = _torch.thread_cell(_DIFFERENTIATIONS)
-    before, cell[0] = cell[0], calls
-    try:
-        yield
-    finally:
-        cell[0] = before
+    return _torch.in_thread_cell(_DIFFERENTIATIONS, calls)
 
 
 def phase() -> Phase:
