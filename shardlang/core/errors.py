@@ -70,8 +70,9 @@ def user_line(error: BaseException | None = None) -> str:
             return f"{path}:{line}"
     frame = _users_frame(frame)
     if is_library(frame.f_code.co_filename):  # a GPU's backward pass has its own thread, with no frame of the user's
-        waiting = (top for top in sys._current_frames().values() if top.f_code.co_name == "_engine_run_backward")
-        frame = _users_frame(next(waiting, frame))
+        # Not a generator: that would keep this very frame, and so every caller's tensors, in a reference cycle.
+        waiting = [top for top in sys._current_frames().values() if top.f_code.co_name == "_engine_run_backward"]
+        frame = _users_frame(waiting[0] if waiting else frame)
     path = frame.f_code.co_filename
     if path == "<dynamic-code>":  # a function of the main script, which `launch` sent by value
         path = frame.f_globals.get("__file__", path)
