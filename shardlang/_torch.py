@@ -216,7 +216,9 @@ def with_autograd() -> Iterator[None]:
 def thread_modes() -> Callable[[], contextlib.AbstractContextManager]:
     """This thread's dispatch and function modes, autocast and grad modes. Another thread enters the result's result."""
     c: Any = torch._C
-    keys = c._dispatch_tls_local_include_set(), c._dispatch_tls_local_exclude_set()
+    # Inside an op, this thread has taken the snapshot that dispatch to Python needs. Another has yet to take its own.
+    excluded = c._dispatch_tls_local_exclude_set().remove(c.DispatchKey.PythonTLSSnapshot)
+    keys = c._dispatch_tls_local_include_set(), excluded
     inference, grad, tangents = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), c._is_fwd_grad_enabled()
     dispatch = [c._get_dispatch_stack_at(i) for i in range(c._len_torch_dispatch_stack())]
     function = [c._get_function_stack_at(i) for i in range(c._len_torch_function_stack())]
