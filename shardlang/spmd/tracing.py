@@ -67,11 +67,9 @@ class Traced:
                 return self._run()
             except _RanksDiffer as differ:
                 axes = differ.axes
-            except ShardingError as error:
-                if type(error) is ShardingError:
-                    raise
-                raise self._failure(error) from error
             except Exception as error:
+                if type(error) is ShardingError:  # a mistake in the function, which data would not cure
+                    raise
                 raise self._failure(error) from error
 
     @property

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from types import EllipsisType
 from typing import Any, NamedTuple
 
 import attrs
@@ -21,7 +20,6 @@ from shardlang.core.cuts import Cut, axes_of, spread, whole
 from shardlang.core.errors import ShardingError, needs_data
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh, as_sizes
-from shardlang.core.notation import Part
 from shardlang.core.spec import Spec, resolve
 from shardlang.plans.steps import Exchange, Plan
 from shardlang.runtime import job
@@ -109,7 +107,7 @@ def _layout(
 ) -> _Joined:
     own: list[Any] = [[list(s.shape), str(s.dtype)] for s in shards]
     what = f'from_local as "{spec}" of shape {shape} on {mesh!r}'
-    shape, shared = checks.compare_shards(shards[0], spec, _unsized(spec), mesh, shape, transport, what)
+    shape, shared = checks.compare_shards(shards[0], spec, spec.unsized(), mesh, shape, transport, what)
     places = [mesh.positions[rank] for rank in sorted(mesh.ranks)] if shared else transport.positions(mesh)
     known = {position: (tuple(sizes), dtype) for position, (sizes, dtype) in zip(places, shared or own, strict=True)}
     sizes = {position: row[0] for position, row in known.items()}
@@ -123,7 +121,7 @@ def _layout(
         raise refusal("that differ in dtype or in their number of dimensions", "Give every rank the same.")
     boxes = joined = None
     if len(sizes) == mesh.size:
-        joined, boxes = _in_rank_order(sizes, Layout((0,) * shards[0].ndim, _unsized(spec), mesh))
+        joined, boxes = _in_rank_order(sizes, Layout((0,) * shards[0].ndim, spec.unsized(), mesh))
     layout = Layout(joined if shape is None else shape, spec, mesh, shards[0].dtype)  # type: ignore[arg-type]
     if all(sizes[position] == layout.local_shape(position) for position in sizes):
         return _Joined(layout, None)
@@ -168,12 +166,6 @@ def _in_rank_order(sizes: dict[int, tuple[int, ...]], unsized: Layout) -> tuple[
 
 def _is_strided(cut: Cut) -> bool:
     return bool(axes_of(cut[1:]))
-
-
-def _unsized(spec: Spec) -> Spec:
-    """The spec with the same axes on each dimension, and no factor sizes."""
-    merged = [e if isinstance(e, EllipsisType) else (Part(None, sum((p.axes for p in e), ())),) for e in spec.dims]
-    return Spec(tuple(merged))
 
 
 @primitive

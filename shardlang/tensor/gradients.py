@@ -182,12 +182,8 @@ def defer_gradients() -> Iterator[None]:
 
     The next backward pass outside it reduces the sum. So does reading `.grad`.
     """
-    cell = _torch.thread_cell(_DEFERRING)
-    before, cell[0] = cell[0], True
-    try:
+    with _torch.in_thread_cell(_DEFERRING, True):
         yield
-    finally:
-        cell[0] = before
 
 
 def track(leaf: ShardedTensor) -> None:
