@@ -12,7 +12,7 @@ import shardlang as sl
 # Each imports only from those before it.
 LAYERS = [
     *("_torch", "_dynamo", "_moved", "core", "recipes", "plans", "rules", "runtime", "tensor", "spmd", "ops", "nn"),
-    *("graph", "jit", "auto", "interop", "checkpoint", "display", "testing", "cli"),
+    *("graph", "jit", "auto", "pipelines", "interop", "checkpoint", "hf", "display", "testing", "cli"),
 ]
 SAVES_A_REPORT = {"shardlang/graph/nodes.py", "shardlang/auto/solution.py"}  # their `.save` loads `display`
 FILES = [
