@@ -12,6 +12,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.core.errors import EagerOnlyError, FallbackWarning, ShardingError
+from shardlang.core.text import read_bytes
 from shardlang.graph.evaluator import without_collection
 from shardlang.jit import trees
 from shardlang.jit.aliases import share_memory
@@ -32,14 +33,16 @@ from shardlang.tensor.wrappers import innermost
 MAX_CACHED = 32
 
 
-def jit(fn: Callable[..., Any], *, compile: bool | str = False) -> Jitted:
+def jit(fn: Callable[..., Any], *, compile: bool | str = False, memory: float | str | None = None) -> Jitted:
     """The same function or module, planned whole and run without dispatch. Differentiable.
 
     With `compile`, the local compute goes to `torch.compile`; a string names its backend.
+    `memory` is a rank's budget for a training step, such as `"50GiB"`, which is met by recomputing activations.
     """
     if not callable(fn):
         raise TypeError(f"jit takes a function or a module, not {type(fn).__name__}")
-    return Jitted(fn, compile)
+    constraints = Constraints(memory=None if memory is None else read_bytes(memory))
+    return Jitted(fn, compile, lambda trace: constraints)
 
 
 class _Entry(NamedTuple):

@@ -39,6 +39,7 @@ class Constraints:
 
     ops: Mapping[Apply, OpLayouts] | None = None  # the other ops propagate. None leaves all of them to `lookahead`.
     outputs: Mapping[int, Layout] = attrs.Factory(dict)
+    memory: int | None = None  # a rank's budget in bytes, with its parameters, gradients and optimizer state
 
 
 @attrs.frozen(eq=False)
