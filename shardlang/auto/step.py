@@ -17,13 +17,14 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.graph.memory import activation_bytes, staging_bytes
+from shardlang.graph.memory import MemoryUse, added, memory_over_step
 from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.graph.program import Apply, Compute, Value
+from shardlang.graph.reductions import with_reductions
 from shardlang.jit import trees
 from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.passes import overlap
+from shardlang.jit.overlap import overlap
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, trace
 from shardlang.nn.experts import experts_taken_over
@@ -92,7 +93,13 @@ class TracedStep:
         return {value: bound(name, value, spec, self.mesh) for name, value, spec in named}
 
     def state_bytes(self, value: Value, layout: Layout) -> int:
-        return round(layout.nbytes * (2 + self.hardware.optimizer_states if value in self.trained else 1))
+        return self.state_of(value, layout).total
+
+    def state_of(self, value: Value, layout: Layout) -> MemoryUse:
+        """What one of the trace's inputs takes during the optimizer's step."""
+        if value in self.trained:
+            return MemoryUse(layout.nbytes, layout.nbytes, round(layout.nbytes * self.hardware.optimizer_states))
+        return MemoryUse(activations=layout.nbytes) if value in self.inputs.values() else MemoryUse(layout.nbytes)
 
     def price(
         self, layouts: Mapping[Value, Layout], constraints: Constraints, fully_sharded: Axes | None = None
@@ -115,11 +122,11 @@ class TracedStep:
         finishing = [plan(v.meta.layout, v.meta.layout.reduced()) for v in results if v.is_sharded]
         seconds = sum(route.seconds for stage in stages for route in stage.program.plans())
         seconds += sum(map(streaming_seconds, reductions + finishing))
-        state_bytes = sum(self.state_bytes(value, layout) for value, layout in state.items())
-        activations = activation_bytes([overlap(stage.program) for stage in stages], len(results))
-        staging = staging_bytes([route.src.nbytes for route in reductions if route.communicates])
-        peak, received = state_bytes + max(activations, staging), graph.received or (0,) * self.mesh.size
-        return Estimate(seconds + compute, compute, peak, state_bytes, received), graph
+        held = added(self.state_of(value, layout) for value, layout in state.items())
+        programs = [with_reductions(overlap(stage.program), stage.reductions) for stage in stages]
+        memory = [*memory_over_step(programs, len(results), held._replace(gradients=0)), held]
+        peak, received = max(use.total for use in memory), graph.received or (0,) * self.mesh.size
+        return Estimate(seconds + compute, compute, peak, held.total, received), graph
 
     def _metas(self, layouts: Mapping[Value, Layout], fully_sharded: Axes | None) -> list[AbstractValue]:
         """The trace's inputs, as `shard_module` and `shard` would make them."""

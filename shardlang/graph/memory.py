@@ -1,55 +1,105 @@
-"""The memory that a step takes besides its parameters, gradients and optimizer state."""
+"""A rank's memory over a step, by kind. Its maximum is the peak that `price` reports.
+
+A value takes memory from the instruction that makes it to the last that reads it or a view of it. The result of a
+move does so from the start of its bucket. A gradient stays once it is made, as after `zero_grad()`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from shardlang.graph.program import Compute, Emit, Program, StartBucket, Value
+from shardlang.graph.program import Compute, Emit, Instruction, Program, StartBucket, Value
 from shardlang.plans.steps import busiest_bytes
-from shardlang.tensor.gradients import IN_FLIGHT_BYTES
 
 
-def activation_bytes(programs: list[Program], results: int) -> int:
-    """The most memory that the programs' own values take at once. The caller keeps the results."""
-    forward = programs[0]
-    home = dict(zip(programs[-1].inputs, forward.outputs[results:], strict=False)) if len(programs) > 1 else {}
-    counted_apart = {*forward.inputs, *(s.reads[0].memory for s in programs[-1].body if _is_kept_gradient(s))}
-    users: dict[Value, int] = {}
-    staging: dict[Value, int] = {}
-    now = peak = 0
+class MemoryUse(NamedTuple):
+    """The bytes that the fullest rank holds at one moment."""
 
-    def count(value: Value, change: int) -> None:
-        nonlocal now, peak
-        memory = home.get(value.memory, value).memory
-        users[memory] = users.get(memory, 0) + change
-        if users[memory] == (change > 0) and memory not in counted_apart:
-            now += change * staging.get(memory, memory.nbytes)
-            peak = max(peak, now)
+    parameters: int = 0  # and buffers
+    gradients: int = 0  # reduced or not
+    optimizer_state: int = 0
+    activations: int = 0  # and their gradients
+    communication: int = 0  # gathered or cast copies of weights, and the buffers of messages
 
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def added(uses: Iterable[MemoryUse]) -> MemoryUse:
+    return MemoryUse(*map(sum, zip(*uses, strict=True)))
+
+
+def memory_over_step(programs: Sequence[Program], results: int, held: MemoryUse | None = None) -> list[MemoryUse]:
+    """The memory during each instruction of a forward program, and then of its backward one, if there is one.
+
+    The first `results` outputs of forward stay with the caller, and the rest are saved for backward. `held` is there
+    all the time, and stands for forward's inputs. For the gradients on their way, see `with_reductions`.
+    """
+    ledger, uses = _Ledger(programs, results, held or MemoryUse()), []
     for program in programs:
         for step, dead in zip(program.body, program.last_uses(), strict=True):
-            early = []
-            if isinstance(step, StartBucket):  # a bucket or a reduction also has buffers, on both ends, while in flight
-                early = [*step.makes, *(t.makes[0] for t in step.transfers)]
-                copies = 2 if len(step.transfers) > 1 else bool(step.transfers[0].plan.src.pending)
-                staging[step.makes[0]] = copies * busiest_bytes(t.plan for t in step.transfers)
-            if joint := isinstance(step, Compute) and step.task.joint:
-                peak = max(peak, now + joint.peak_bytes())
-                if kept := joint.kept_bytes():
-                    staging[step.makes[-1]] = kept
-            for value in early or [value for value in step.makes if value not in users or value.base is not None]:
-                count(value, 1)
-            for value in dead:
-                if value.memory in users or value in home or value.memory in home:
-                    count(value, -1)
-    return peak
+            uses.append(ledger.run(step))
+            ledger.release(dead)
+    return uses
 
 
-def staging_bytes(gradients: list[int]) -> int:
-    """About the most memory that gradients take on their way: those in flight, their buffers, and the next."""
-    largest, second, *_ = *sorted(gradients, reverse=True), 0, 0
-    return min(2 * sum(gradients), 2 * max(IN_FLIGHT_BYTES, largest) + second)
+def activation_bytes(programs: Sequence[Program], results: int) -> int:
+    """The most that activations, gathered weights and messages take at once."""
+    return max((use.activations + use.communication for use in memory_over_step(programs, results)), default=0)
 
 
-def _is_kept_gradient(step: Any) -> bool:
-    return isinstance(step, Emit) and not getattr(getattr(step.reads[0].meta, "layout", None), "pending", ())
+class _Ledger:
+    """Counts the live values that share each memory, and the bytes of each kind."""
+
+    def __init__(self, programs: Sequence[Program], results: int, held: MemoryUse) -> None:
+        forward, last = programs[0], programs[-1]
+        self._saved = dict(zip(last.inputs, forward.outputs[results:], strict=False)) if len(programs) > 1 else {}
+        self._inputs = set(forward.inputs)
+        emitted = {step.reads[0] for step in last.body if isinstance(step, Emit)}
+        unreduced = {transfer.reads[0] for transfer in last.transfers() if not emitted.isdisjoint(transfer.makes)}
+        self._kept = {value.memory for value in emitted if not (value.is_sharded and value.meta.layout.pending)}
+        self._gradients = {value.memory for value in emitted | unreduced}
+        self._users: dict[Value, int] = {}
+        self._buffers: dict[Value, tuple[str, int]] = {}  # the kind and size of what is not just a tensor
+        self._bytes = held._asdict()
+
+    def run(self, step: Instruction) -> MemoryUse:
+        """The memory while `step` runs."""
+        made = [value for value in step.makes if value not in self._users or value.base is not None]
+        inside = None
+        if isinstance(step, StartBucket):
+            made += [transfer.makes[0] for transfer in step.transfers]
+            self._buffers[step.makes[0]] = "communication", _buffer_bytes(step)
+        elif isinstance(step, Compute) and (joint := step.task.joint):
+            inside = added([MemoryUse(**self._bytes), MemoryUse(activations=joint.peak_bytes())])
+            if kept := joint.kept_bytes():
+                self._buffers[step.makes[-1]] = "activations", kept
+        for value in made:
+            self._count(value, 1)
+        after = MemoryUse(**self._bytes)
+        return inside if inside and inside.total > after.total else after
+
+    def release(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value.memory not in self._kept and (value.memory in self._users or value.memory in self._saved):
+                self._count(value, -1)
+
+    def _count(self, value: Value, change: int) -> None:
+        memory = self._saved.get(value.memory, value).memory
+        self._users[memory] = self._users.get(memory, 0) + change
+        if self._users[memory] == (change > 0) and memory not in self._inputs:
+            kind, nbytes = self._buffers.get(memory) or (self._kind(memory), memory.nbytes)
+            self._bytes[kind] += change * nbytes
+
+    def _kind(self, memory: Value) -> str:
+        if memory in self._gradients:
+            return "gradients"
+        return "communication" if memory.is_sharded and memory.meta.traits.role else "activations"
+
+
+def _buffer_bytes(bucket: StartBucket) -> int:
+    """Moves that share messages are packed on both ends, and a reduction receives its terms before it adds them."""
+    copies = 2 if len(bucket.transfers) > 1 else bool(bucket.transfers[0].plan.src.pending)
+    return copies * busiest_bytes(transfer.plan for transfer in bucket.transfers)

@@ -176,6 +176,14 @@ class WaitBucket(Instruction):
         return "wait"
 
 
+def bucket_of(transfers: Sequence[Reshard]) -> tuple[StartBucket, WaitBucket]:
+    """The two instructions that take the place of these moves."""
+    in_flight, together = Value(None), tuple(transfers)
+    sources, results = tuple(t.reads[0] for t in together), tuple(t.makes[0] for t in together)
+    start = StartBucket(sources, (in_flight,), together, node=together[0].node)
+    return start, WaitBucket((in_flight, *sources), results, together)
+
+
 @attrs.frozen(eq=False)
 class Unwrap(Instruction):
     """A replicated tensor's first shard, as a plain tensor."""

@@ -18,7 +18,8 @@ from shardlang.jit.aliases import private_copy
 from shardlang.jit.call_history import CallHistory
 from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.passes import overlap, spare_memory
+from shardlang.jit.overlap import overlap
+from shardlang.jit.passes import spare_memory
 from shardlang.jit.tracing import Trace
 from shardlang.tensor import observers
 from shardlang.tensor.abstract import abstract_value

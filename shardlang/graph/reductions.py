@@ -1,0 +1,69 @@
+"""What the gradient reducer sends during a backward program, written as instructions, so that it can be priced."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+
+import attrs
+
+from shardlang.graph.program import Emit, Instruction, Program, Reshard, Value, bucket_of
+from shardlang.plans.steps import Plan
+from shardlang.runtime.buckets import shares_bucket
+from shardlang.tensor.gradients import IN_FLIGHT_BYTES
+
+
+def with_reductions(program: Program, reductions: Mapping[int, Plan]) -> Program:
+    """`program` with the buckets of `GradientReducer`. `reductions` has the plan for the gradient of each input.
+
+    The result emits only reduced gradients. It is for the models of time and memory, and is never run.
+    """
+    reducer = _Reducer()
+    for step in program.body:
+        if isinstance(step, Emit) and step.index in reductions and reductions[step.index].steps:
+            reducer.enqueue(step, reductions[step.index])
+        else:
+            reducer.body.append(step)
+    reducer.finish()
+    return attrs.evolve(program, body=tuple(reducer.body))
+
+
+class _Reducer:
+    def __init__(self) -> None:
+        self.body: list[Instruction] = []
+        self._filling: list[Reshard] = []
+        self._in_flight: collections.deque[tuple[list[Instruction], int]] = collections.deque()
+        self._emits: dict[Reshard, Emit] = {}
+
+    def enqueue(self, emit: Emit, route: Plan) -> None:
+        reduced = Value(emit.reads[0].meta.with_layout(route.dst))
+        transfer = Reshard(emit.reads, (reduced,), route, False)
+        self._emits[transfer] = attrs.evolve(emit, reads=(reduced,))
+        if not route.communicates:
+            return self.body.extend([transfer, self._emits[transfer]])
+        if not shares_bucket(route.src.nbytes):
+            return self._send([transfer])
+        if not shares_bucket(route.src.nbytes, _unreduced_bytes(self._filling)):
+            self._send_filling()
+        self._filling.append(transfer)
+
+    def finish(self) -> None:
+        self._send_filling()
+        self.body += [step for ending, _ in self._in_flight for step in ending]
+
+    def _send_filling(self) -> None:
+        if self._filling:
+            self._send(self._filling)
+        self._filling = []
+
+    def _send(self, transfers: list[Reshard]) -> None:
+        nbytes = _unreduced_bytes(transfers)
+        while self._in_flight and nbytes + sum(size for _, size in self._in_flight) > IN_FLIGHT_BYTES:
+            self.body += self._in_flight.popleft()[0]
+        start, wait = bucket_of(transfers)
+        self.body.append(start)
+        self._in_flight.append(([wait, *(self._emits[transfer] for transfer in transfers)], nbytes))
+
+
+def _unreduced_bytes(transfers: list[Reshard]) -> int:
+    return sum(transfer.plan.src.nbytes for transfer in transfers)
