@@ -1,17 +1,25 @@
 """Forward and backward of 12 tiny MLP blocks on one rank, so that only the overhead shows."""
 
 import torch
-from timing import DEVICE, launch, mlp_blocks, race, report
+from profiles import print_functions
+from timing import DEVICE, PROFILE, launch, mlp_blocks, race, report
 from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
 
 import shardlang as sl
 
+# Whether a block has a norm; the input's shape and spec; the mesh. DTensor always has its fastest case, all replicated.
+CASES = {
+    "a replicated 2-D input": (False, (8, 16), "RR", 1),
+    "LayerNorm, and a 3-D input as S0RR on a (1, 1) mesh": (True, (2, 4, 16), "S0RR", (1, 1)),
+}
 
-def contenders():
-    mesh, x = sl.Mesh(1), torch.randn(8, 16, device=DEVICE)
-    theirs = sl.to_device_mesh(mesh)
 
-    def step(model, x, wrap=lambda model: model):
+def contenders(norm, shape, spec, mesh_shape):
+    mesh, x = sl.Mesh(mesh_shape), torch.randn(shape, device=DEVICE)
+    theirs = sl.to_device_mesh(sl.Mesh(1))
+
+    def step(prepare, x, wrap=lambda model: model):
+        model = prepare(mlp_blocks(12, 16, norm))
         run, parameters = wrap(model), list(model.parameters())
 
         def once():
@@ -22,12 +30,23 @@ def contenders():
         return once
 
     return {
-        "plain": step(mlp_blocks(12, 16), x),
-        "DTensor": step(distribute_module(mlp_blocks(12, 16), theirs), distribute_tensor(x, theirs, [Replicate()])),
-        "eager": step(sl.shard_module(mlp_blocks(12, 16), {}, mesh), sl.shard(x, "RR", mesh)),
-        "jit": step(sl.shard_module(mlp_blocks(12, 16), {}, mesh), sl.shard(x, "RR", mesh), sl.jit),
+        "plain": step(lambda model: model, x),
+        "DTensor": step(lambda model: distribute_module(model, theirs), distribute_tensor(x, theirs, [Replicate()])),
+        "eager": step(lambda model: sl.shard_module(model, {}, mesh), sl.shard(x, spec, mesh)),
+        "jit": step(lambda model: sl.shard_module(model, {}, mesh), sl.shard(x, spec, mesh), sl.jit),
     }
 
 
+def measure():
+    for title, case in CASES.items():
+        print(f"  {title}")
+        steps = contenders(*case)
+        times = race(steps, 40, repeats=10)
+        report(times, "plain")
+        print(f"  eager takes {times['eager'] / times['DTensor']:.2f} x DTensor's time", flush=True)
+        if PROFILE:
+            print_functions(steps, 20)
+
+
 def main():
-    report(launch(lambda: race(contenders(), 40, repeats=10), 1), "plain")
+    launch(measure, 1)

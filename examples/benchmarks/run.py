@@ -5,18 +5,23 @@ import importlib
 import os
 import platform
 
-NAMES = ["dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel"]
+NAMES = ["llama", "decode", "dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel"]
 NAMES += ["planning", "scaling", "auto", "checkpoints", "endurance"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(NAMES)} (default: all)")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs a GPU for each rank")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs a GPU for each real rank")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes for llama and decode, to see that they run")
+    parser.add_argument("--profile", action="store_true", help="show where the time of llama, decode and dispatch goes")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases of llama whose titles have this text")
     parser.add_argument("--rounds", type=float, default=1, help="multiplies the number of timed rounds")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()}: choose from {', '.join(NAMES)}")
     os.environ |= {"OMP_NUM_THREADS": "1", "BENCHMARK_ROUNDS": str(options.rounds), "TRANSFORMERS_VERBOSITY": "error"}
+    os.environ |= {"BENCHMARK_QUICK": "1" * options.quick, "BENCHMARK_PROFILE": "1" * options.profile}
+    os.environ["BENCHMARK_ONLY"] = options.only
     os.environ |= {"TORCH_LOGS": "-all", "PYTHONWARNINGS": "ignore::UserWarning"}  # the peers' advice
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler's line at each start and stop
     if options.device == "cpu":

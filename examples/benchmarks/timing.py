@@ -1,5 +1,6 @@
 """Interleaved timing, and the small models that several benchmarks share."""
 
+import contextlib
 import os
 import statistics
 import time
@@ -8,10 +9,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardlang as sl
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+QUICK, PROFILE = (bool(os.environ.get(f"BENCHMARK_{name}")) for name in ("QUICK", "PROFILE"))
 
 
 def launch(fn, ranks, *args):
@@ -19,6 +22,21 @@ def launch(fn, ranks, *args):
     if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
         return print(f"  skipped: it needs {ranks} GPUs")
     return sl.launch(fn, ranks, *args, timeout=1800)[0]
+
+
+@contextlib.contextmanager
+def one_rank_of(size):
+    """This process is rank 0 on PyTorch's fake process group: it does a rank's work, and the network takes no time.
+
+    Values are then meaningless, and may be denormal, which a CPU is slow to compute with. So those are flushed.
+    """
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        dist.destroy_process_group()
 
 
 def settle():
@@ -51,10 +69,13 @@ def status(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) << 10
 
 
-def mlp_blocks(count, width):
+def mlp_blocks(count, width, norm=False):
+    def block():
+        layers = [nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)]
+        return nn.Sequential(nn.LayerNorm(width), *layers) if norm else nn.Sequential(*layers)
+
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(count))
-    return nn.Sequential(*blocks).to(DEVICE)
+    return nn.Sequential(*(block() for _ in range(count))).to(DEVICE)
 
 
 def trainer(run, parameters, x, optimizer=torch.optim.AdamW):

@@ -29,7 +29,7 @@ def coordinator_for(values: Iterable[Any], what: str) -> Coordinator:
     ranks = sorted({rank for mesh in meshes for rank in mesh.ranks})
     if not ranks:
         ranks = list(range(dist.get_world_size())) if not metas and job.join() else [own]
-    if len(ranks) == 1 or own not in ranks:
+    if len(ranks) == 1 or own not in ranks or not job.current().has_peers:
         return Coordinator(own, ranks, run_id, None)
     mesh = Mesh(len(ranks), ranks=ranks)
     return Coordinator(own, ranks, job.transport_for(mesh).broadcast(mesh, what, run_id), job.current().store)

@@ -41,6 +41,8 @@ class Distributed(CheckedTransport):
     `gpu` is where shards go if their mesh names no device.
     """
 
+    has_peers = True  # whether the other ranks exist
+
     def __init__(self, store: dist.Store, gpu: torch.device | None) -> None:
         self.world: Any = dist.group.WORLD
         self.size, self.gpu, self.backends = dist.get_world_size(), gpu, backends()

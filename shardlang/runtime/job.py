@@ -25,6 +25,7 @@ from shardlang.runtime import devices, environment
 from shardlang.runtime.collective_log import format_ranks
 from shardlang.runtime.distributed import Distributed, backends
 from shardlang.runtime.environment import Rendezvous
+from shardlang.runtime.fake_group import FakeGroup
 from shardlang.runtime.store import Store, give_up_after, missing_ranks, poll
 from shardlang.runtime.transport import SIMULATED, Transport
 
@@ -101,6 +102,10 @@ class _Membership:
             return self._start(owns_group=False)
 
     def _start(self, owns_group: bool) -> Distributed:
+        if set(backends().values()) == {"fake"}:
+            self._transport = FakeGroup(_gpu())
+            atexit.register(self._transport.faults.watchdog.stop)
+            return self._transport
         store = _torch.default_store()
         if not owns_group and environment.may_restart():
             store = _store_for_this_attempt(store, dist.get_rank(), dist.get_world_size())

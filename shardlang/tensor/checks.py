@@ -78,7 +78,11 @@ def compare_shards(
         return shape, []
     (position,), whole = transport.positions(mesh), shape
     if shape is None:
-        sizes = transport.reduce(mesh, what, _part_of_shape(shard, unsized, mesh, position), _add_sizes)
+        part_at = functools.partial(_part_of_shape, shard, unsized, mesh)
+        if transport.has_peers:
+            sizes = transport.reduce(mesh, what, part_at(position), _add_sizes)
+        else:
+            sizes = functools.reduce(_add_sizes, map(part_at, range(mesh.size)))
         whole = None if sizes is None else tuple(sizes)
 
     def verdict() -> str:

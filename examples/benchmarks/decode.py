@@ -1,0 +1,48 @@
+"""Greedy decoding with a static cache by a tensor-parallel Llama in bf16, as one rank of 8 on the fake process group.
+
+The time is that of all of `generate`, with its short prompt. Nothing is compiled.
+"""
+
+import functools
+
+import torch
+from llama import LAYERS, RANKS, VOCABULARY, WIDTH, llama, with_dtensor
+from profiles import print_functions, print_kernels
+from timing import DEVICE, PROFILE, QUICK, one_rank_of, race
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel
+
+import shardlang as sl
+
+PROMPT, NEW = 16, 8 if QUICK else 64
+
+
+def ours(jitted):
+    model = llama(torch.bfloat16)
+    sl.shard_module(model, sl.recipes.specs_for(model.config, tensor=0), sl.Mesh(RANKS))
+    if jitted:
+        model.forward = sl.jit(model.forward)
+    return model
+
+
+def generate(model, prompt):
+    options = {"cache_implementation": "static", "disable_compile": True, "do_sample": False}
+    # With no token to end on, every contender makes as many.
+    text = model.generate(prompt, max_new_tokens=NEW, eos_token_id=None, pad_token_id=0, **options)
+    assert text.shape == (1, PROMPT + NEW)
+
+
+def main():
+    print(f"  width {WIDTH:,}, {LAYERS} layers, vocabulary {VOCABULARY:,}, {NEW} tokens after {PROMPT}")
+    with one_rank_of(RANKS):
+        models = {"DTensor": with_dtensor(llama(torch.bfloat16), ColwiseParallel(output_layouts=Replicate()))}
+        models |= {"eager": ours(jitted=False)}
+        prompt = torch.randint(1, VOCABULARY, (1, PROMPT), device=DEVICE)
+        runs = {name: functools.partial(generate, model.eval(), prompt) for name, model in models.items()}
+        times = race(runs, 3 if QUICK else 15)
+        for name, seconds in times.items():
+            speed = f"{NEW / seconds:8.1f} tokens/s {times['DTensor'] / seconds:5.2f} x DTensor's"
+            print(f"  {name:10} {speed}", flush=True)
+        if PROFILE:
+            print_kernels(runs, rounds=1)
+            print_functions(runs, 1)
