@@ -81,9 +81,10 @@ def specs_for(config: Any, tensor: Axis = None, fully_sharded: Axis = None, expe
 
     `experts` and `fully_sharded` also serve a mixture of experts of any other family.
     """
+    config = getattr(config, "config", config)
     kind = getattr(config, "model_type", None)
     if not isinstance(kind, str):
-        raise TypeError(f"specs_for takes a configuration, such as model.config, not {type(config).__name__}")
+        raise TypeError(f"specs_for takes a transformers model or its configuration, not {type(config).__name__}")
     if FAMILIES.get(kind) is mixtral:
         return mixtral(config, tensor, fully_sharded, experts)
     if experts is not None and not has_experts(config):

@@ -16,6 +16,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
+from shardlang.nn.adapters import BaseTensor, base_tensors
 from shardlang.nn.experts import take_over_experts
 from shardlang.rules.traits import NO_TRAITS, Role, Traits
 from shardlang.tensor import checks
@@ -27,6 +28,12 @@ from shardlang.tensor.sharded import ShardedTensor, own_attributes
 
 M = TypeVar("M", bound=nn.Module)
 Axes: TypeAlias = int | str | Sequence[int | str]
+
+
+class OptionalPattern(str):
+    """A pattern for tensors that only some classes of a model have. It may match nothing, if another such one does."""
+
+    __slots__ = ()
 
 
 def shard_module(
@@ -113,19 +120,31 @@ def first_matches(module: nn.Module, specs: Mapping[str, Spec | str]) -> dict[st
     if not isinstance(module, nn.Module) or not isinstance(specs, Mapping):
         raise TypeError('shard_module takes a module, a dict such as {"*.weight": "S0R"}, and a mesh')
     tensors = dict(named_tensors(module))
-    matches = {p: {p} if p in tensors else {n for n in tensors if fnmatch.fnmatchcase(n, p)} for p in specs}
+    bases = base_tensors(module, tensors)
+    matches = {pattern: _matches(pattern, spec, tensors, bases) for pattern, spec in specs.items()}
+    is_partly_there = any(names for pattern, names in matches.items() if isinstance(pattern, OptionalPattern))
     for pattern, names in matches.items():
-        if not names:
+        if not names and not (is_partly_there and isinstance(pattern, OptionalPattern)):
             close = difflib.get_close_matches(pattern, tensors, n=3, cutoff=0) or ["none: it has no tensors"]
             raise ShardingError(
                 f'pattern "{pattern}" matches no parameter or buffer of {type(module).__name__}.\n'
                 f'  A pattern covers the whole name, and "*" any part of it. The closest names: {", ".join(close)}.'
             )
     found = {
-        name: next((specs[pattern] for pattern, names in matches.items() if not names.isdisjoint(aliases)), None)
+        name: next((names[alias] for names in matches.values() for alias in aliases if alias in names), None)
         for name, aliases in tied_names(module).items()
     }
     return {name: spec for name, spec in found.items() if spec is not None}
+
+
+def _matches(
+    pattern: str, spec: Spec | str, names: Collection[str], bases: Mapping[str, BaseTensor]
+) -> dict[str, Spec | str]:
+    """The tensors that `pattern` matches, by their own names or by those that they follow, and the spec of each."""
+    if pattern in names:
+        return {pattern: spec}
+    followers = {name: base.follow(spec) for name, base in bases.items() if fnmatch.fnmatchcase(base.name, pattern)}
+    return followers | {name: spec for name in names if fnmatch.fnmatchcase(name, pattern)}
 
 
 def _metas(module: nn.Module, specs: Mapping[str, Spec | str], mesh: Mesh, source: int | None) -> dict[str, TensorMeta]:
