@@ -38,6 +38,12 @@ def test_a_solution_file_of_version_2_keeps_its_storage_axes():
     assert (solution.mesh, solution.fully_sharded) == (MESH, (0,))
 
 
+def test_a_solution_file_of_version_3_keeps_its_dtypes():
+    solution = sl.Solution.load(DATA / "solution-3.txt")
+    assert (solution.compute_dtype, solution.reduce_dtype) == (torch.bfloat16, torch.float32)
+    assert solution.apply(nn.Sequential(nn.Linear(8, 64)))(torch.randn(16, 8)).dtype == torch.bfloat16
+
+
 def test_a_safetensors_file_with_checksums_of_version_1_opens_and_is_checked(tmp_path):
     state = {"x": sl.zeros((5, 12), "S0S1", MESH), "mask": torch.zeros(3, dtype=torch.bool)}
     sl.load(state, DATA / "checksums-1.safetensors")

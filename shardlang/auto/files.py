@@ -7,7 +7,8 @@ model.layers.*.mlp.up_proj.weight = S1R
 [nodes]
 model.layers.*.mlp.up_proj mm#0 = S0R x RS1
 
-Format 2 adds one line to the header, `fully_sharded = dp`. A solution that states no such axes is written as format 1.
+Format 2 adds one line to the header, `fully_sharded = dp`. Format 3 adds `compute_dtype = bfloat16` and
+`reduce_dtype = float32`. A solution is written in the lowest format that can state it.
 """
 
 from __future__ import annotations
@@ -30,10 +31,13 @@ from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec, resolve
 from shardlang.core.text import read_mesh
 from shardlang.nn.modules import Axes, axis_numbers
+from shardlang.nn.precision import read_dtype
+from shardlang.rules.traits import Precision
 
 MAX_BYTES = 8 << 20
 _SECTIONS = ("specs", "inputs", "outputs", "nodes", "estimate")
 _HEADERS = {"1": ("mesh", "ranks", "links"), "2": ("mesh", "ranks", "links", "fully_sharded")}  # by format
+_HEADERS["3"] = (*_HEADERS["2"], *Precision._fields)
 _NO_AXES = "()"
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _FOREIGN_COMMENT = re.compile(rf"""{_QUOTED}|'[^']*'|(^(?:;|--|%|<!--)(?=.*\w)|(?<![\w.*])(?://|/\*))""")
@@ -41,9 +45,14 @@ _LINE = re.compile(rf"({_QUOTED}|'[^']*'|[^=:,;\t{{]+)\s*[=:,;\t](.*)|(\S+)\s+(.
 
 
 def write(
-    mesh: Mesh, sections: Mapping[str, Any], estimate: Estimate | None, gap: float | None, fully_sharded: Axes | None
+    mesh: Mesh,
+    sections: Mapping[str, Any],
+    estimate: Estimate | None,
+    gap: float | None,
+    fully_sharded: Axes | None,
+    precision: Precision,
 ) -> str:
-    version = "1" if fully_sharded is None else "2"
+    version = "3" if any(precision) else "1" if fully_sharded is None else "2"
     axes = ",".join(f"{name}={size}" for name, size in zip(mesh.names or (), mesh.shape, strict=False))
     lines = [f"shardlang solution {version}", f"mesh = {axes or 'x'.join(map(str, mesh.shape))}"]
     if mesh.ranks_given:
@@ -53,6 +62,7 @@ def write(
     ]
     if fully_sharded is not None:
         lines.append(f"fully_sharded = {', '.join(map(mesh.label, axis_numbers(fully_sharded, mesh))) or _NO_AXES}")
+    lines += write_precision(precision)
     if estimate:
         runs = (f"{len(list(same))}*{size}" for size, same in itertools.groupby(estimate.received))
         figures = attrs.asdict(estimate) | {"received": " ".join(runs)} | ({} if gap is None else {"gap": gap})
@@ -63,6 +73,10 @@ def write(
             bare = re.fullmatch(r"[\w.* ]+(#[0-9]+)?", name) and name.lower() not in _HEADERS[version]
             lines.append(f"{name if bare else json.dumps(name)} = {value}")
     return "\n".join(lines) + "\n"
+
+
+def write_precision(precision: Precision) -> list[str]:
+    return [f"{name} = {str(dtype).removeprefix('torch.')}" for name, dtype in precision._asdict().items() if dtype]
 
 
 def write_node(inputs: Any, outputs: Any) -> str:
@@ -107,6 +121,9 @@ def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
         with _at(source, storage.number):  # names are those of the file's own mesh, if that has any
             own = read_mesh(header["mesh"].value) if "mesh" in header else mesh
             fields["fully_sharded"] = read_axes(storage.value, own if own.names else mesh)
+    for name in header.keys() & set(Precision._fields):
+        with _at(source, header[name].number):
+            fields[name] = read_dtype(header[name].value, name)
     for section, entries in sections.items():
         fields[section] = {}
         for name, (number, value) in entries.items():
@@ -135,7 +152,7 @@ def _sections(text: str, source: str) -> dict[str, dict[str, _Entry]]:
             if version := re.fullmatch(r"shardlang\s+solution\s+(\S+)", line, re.I):
                 if version[1] not in _HEADERS:
                     raise ShardingError(
-                        f"the format is version {version[1][:20]}, and this release reads 1 and 2: upgrade shardlang"
+                        f"the format is version {version[1][:20]}, and this release reads 1 to 3: upgrade shardlang"
                     )
                 keys = _HEADERS[version[1]]
             elif title := re.fullmatch(r"\[\s*(\w+)\s*\]", line):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
 from shardlang.auto import files, solver
@@ -27,6 +28,7 @@ from shardlang.core.text import format_bytes, read_bytes
 from shardlang.graph.evaluator import OpLayouts, without_collection
 from shardlang.graph.program import Apply, Value
 from shardlang.nn.modules import Axes, tied_names
+from shardlang.nn.precision import precision_from
 from shardlang.rules.costs import Hardware
 from shardlang.runtime.job import runs_here, transport_for
 
@@ -50,17 +52,21 @@ def auto_shard(
     hardware: Hardware | None = None,
     time_limit: float = 60,
     progress: bool | None = None,
+    compute_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> Solution:
     """The fastest specs for `module(*args, **kwargs)` on `mesh` that take at most `memory` bytes a rank.
 
     `pins` fixes parameters by pattern, and `inputs` and `outputs` fix tensors by position or key. An input
     that is already sharded is pinned. Progress goes to stderr: by default, once the search is slow.
+    `compute_dtype` and `reduce_dtype` are as in `shard_module`, and the solution keeps them.
     """
     solver.require_scipy()
     budget, say = None if memory is None else read_bytes(memory), _reporter(progress)
     say("tracing the model")
-    step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware())
-    base = Solution(mesh, {}, outputs=checked(outputs or {}, step.outputs, "output"))
+    precision = precision_from(compute_dtype, reduce_dtype)
+    step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware(), precision)
+    base = Solution(mesh, {}, outputs=checked(outputs or {}, step.outputs, "output"), **precision._asdict())
     pinned_outputs = base.constraints(step.trace).outputs
     pinned = step.layouts(pins or {}, inputs or {})
     say(f"pricing the strategies of {len(step.trace.joint.body):,} ops")
@@ -107,13 +113,17 @@ def price(
     training: bool = True,
     hardware: Hardware | None = None,
     fully_sharded: Axes | None = None,
+    compute_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> Solution:
     """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated.
 
-    `fully_sharded` names the mesh axes that only store weights, as in `shard_module`. It replaces a solution's own.
+    `fully_sharded`, `compute_dtype` and `reduce_dtype` are as in `shard_module`. They replace a solution's own.
     """
-    step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware())
     given = specs if isinstance(specs, Solution) else Solution(mesh, specs)
+    precision = precision_from(compute_dtype or given.compute_dtype, reduce_dtype or given.reduce_dtype)
+    step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware(), precision)
+    given = attrs.evolve(given, **precision._asdict())
     if fully_sharded is not None:
         given = attrs.evolve(given, mesh=mesh, fully_sharded=fully_sharded)
     named = step.given | given.inputs | dict(checked(inputs or {}, step.inputs, "input"))

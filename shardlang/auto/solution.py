@@ -27,6 +27,8 @@ from shardlang.jit.jitted import Jitted
 from shardlang.jit.lowering import Constraints
 from shardlang.jit.tracing import Trace
 from shardlang.nn.modules import Axes, axis_numbers, shard_module
+from shardlang.nn.precision import precision_from
+from shardlang.rules.traits import Precision
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -54,6 +56,8 @@ class Solution:
     gap: float | None = None  # how much faster than this the search's optimum may be, as a share
     graph: Graph | None = attrs.field(default=None, eq=False)  # what `record` will see in a step
     fully_sharded: Axes | None = attrs.field(default=None, kw_only=True)  # for `shard_module`; kept as axis numbers
+    compute_dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)  # for `shard_module` too
+    reduce_dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)
 
     seconds = _estimated("seconds")
     compute_seconds = _estimated("compute_seconds")
@@ -63,6 +67,12 @@ class Solution:
     def __attrs_post_init__(self) -> None:
         if self.fully_sharded is not None:
             object.__setattr__(self, "fully_sharded", axis_numbers(self.fully_sharded, self.mesh))
+        for name, dtype in precision_from(self.compute_dtype, self.reduce_dtype)._asdict().items():
+            object.__setattr__(self, name, dtype)
+
+    @property
+    def _precision(self) -> Precision:
+        return Precision(self.compute_dtype, self.reduce_dtype)
 
     @property
     def specs(self) -> dict[str, str]:
@@ -87,7 +97,7 @@ class Solution:
     def apply(self, module: nn.Module, mesh: Mesh | None = None) -> Jitted:
         """Shard `module` in place, and return the callable that runs it, on plain or sharded inputs."""
         mesh = mesh or self.mesh
-        shard_module(module, self.specs, mesh, fully_sharded=self.fully_sharded)
+        shard_module(module, self.specs, mesh, fully_sharded=self.fully_sharded, **self._precision._asdict())
         return _Applied(module, attrs.evolve(self, mesh=mesh, graph=None))
 
     def constraints(self, traced: Trace) -> Constraints:
@@ -124,12 +134,13 @@ class Solution:
         return attrs.asdict(self, recurse=False) | {"graph": None}  # a graph is too deep to pickle
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in ({"fully_sharded": None} | state).items():  # older pickles lack it
+        defaults = dict.fromkeys(("fully_sharded", *Precision._fields))  # older pickles lack them
+        for name, value in (defaults | state).items():
             object.__setattr__(self, name, value)
 
     def text(self) -> str:
         sections = {"specs": self.specs, "inputs": self.inputs, "outputs": self.outputs, "nodes": self.nodes}
-        return files.write(self.mesh, sections, self.estimate, self.gap, self.fully_sharded)
+        return files.write(self.mesh, sections, self.estimate, self.gap, self.fully_sharded, self._precision)
 
     @staticmethod
     def load(path: str | os.PathLike[str], mesh: Mesh | None = None) -> Solution:
@@ -152,6 +163,7 @@ class Solution:
         if self.fully_sharded is not None:
             axes = ", ".join(map(self.mesh.label, axis_numbers(self.fully_sharded, self.mesh)))
             lines.append(f"  fully sharded over {axes or 'no axis'}")
+        lines += [f"  {line}" for line in files.write_precision(self._precision)]
         title = f"Solution on {self.mesh}"
         if self.estimate:
             title += (

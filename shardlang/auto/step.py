@@ -29,10 +29,12 @@ from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, trace
 from shardlang.nn.experts import experts_taken_over
 from shardlang.nn.modules import Axes, first_matches, traits_of
+from shardlang.nn.precision import computing_in
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
+from shardlang.rules.traits import FULL_PRECISION, Precision
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor.abstract import AbstractValue
 from shardlang.tensor.local_shards import TensorMeta, meta_of
@@ -54,13 +56,20 @@ class TracedStep:
     """Forward, and in training the backward pass from the first differentiable output, and the optimizer."""
 
     def __init__(
-        self, module: nn.Module, args: Any, kwargs: Any, mesh: Mesh, training: bool, hardware: Hardware
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        mesh: Mesh,
+        training: bool,
+        hardware: Hardware,
+        precision: Precision = FULL_PRECISION,
     ) -> None:
         if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
             raise TypeError("pass a module, a tuple of example inputs and a Mesh")
         args, kwargs = as_arguments(args), dict(kwargs or {})
         self.module, self.mesh, self.training, self.hardware = module, mesh, training, hardware
-        self._arguments = args, kwargs
+        self._arguments, self.precision = (args, kwargs), precision
         devices = [t.device for t in module.parameters()] + [t.device for t in trees.flatten((args, kwargs))[0]]
         abstract = any(device.type == "meta" for device in devices)
 
@@ -69,7 +78,12 @@ class TracedStep:
             return meta_of(Layout.whole(tensor.shape, mesh, tensor.dtype), tensor.stride(), device, NO_DATA)
 
         fused = _FusedOps() if abstract else contextlib.nullcontext()
-        with torch.set_grad_enabled(training), experts_taken_over(module), fused:
+        with (
+            torch.set_grad_enabled(training),
+            experts_taken_over(module),
+            computing_in(module, precision.compute_dtype),
+            fused,
+        ):
             self.trace = simplify(trace(module, args, kwargs, replicated))
         given = named_inputs(args, kwargs)
         places = {key: i for i, key in enumerate(dict.fromkeys(map(id, given.values())))}
@@ -82,7 +96,7 @@ class TracedStep:
 
     def of_module(self, module: nn.Module) -> TracedStep:
         """The step of another module, on the same inputs."""
-        return TracedStep(module, *self._arguments, self.mesh, self.training, self.hardware)
+        return TracedStep(module, *self._arguments, self.mesh, self.training, self.hardware, self.precision)
 
     def layouts(self, specs: Mapping[str, Any], inputs: Mapping[Any, Any]) -> dict[Value, Layout]:
         """The layouts of the parameters, buffers and inputs that these name."""
@@ -132,7 +146,7 @@ class TracedStep:
         """The trace's inputs, as `shard_module` and `shard` would make them."""
         metas = {v: v.meta.with_layout(layouts[v]) if v in layouts else v.meta for v in self.trace.forward.inputs}
         owned = {name: metas[value].layout for name, value in self.owned.items()}
-        for name, traits in traits_of(self.module, owned, self.mesh, fully_sharded).items():
+        for name, traits in traits_of(self.module, owned, self.mesh, fully_sharded, self.precision).items():
             metas[self.owned[name]] = metas[self.owned[name]].with_traits(traits)
         return list(metas.values())
 

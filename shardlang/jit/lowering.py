@@ -27,6 +27,7 @@ from shardlang.tensor.abstract import AbstractValue, abstract_tensor
 from shardlang.tensor.actions import allocate
 from shardlang.tensor.decide import describe
 from shardlang.tensor.gathers import kept_weight
+from shardlang.tensor.gradients import reduction_plan
 from shardlang.tensor.kept_copies import kept_copy
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -226,7 +227,7 @@ class _Lowering(ProgramBuilder):
         if value.memory in self._emitted or value.memory in self.inputs or not _is_dense(grad):
             value = self.value_of(grad.clone(memory_format=torch.contiguous_format))
         if value.is_sharded and isinstance(leaf, TensorMeta):
-            self.reductions[index] = plan(value.meta.layout, leaf.layout.reduced())
+            self.reductions[index] = reduction_plan(value.meta.layout, leaf.with_layout(leaf.layout.reduced()))
             if leaf.traits.role is None:  # a weight's role decides how its gradient is made
                 self.targets[traced] = leaf.layout.reduced()
         self._emitted.add(value.memory)

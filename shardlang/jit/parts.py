@@ -3,6 +3,8 @@
 Lowering first makes every tensor as eager execution would. Where an op then only slices a tensor that grew out of
 small ones, the ops that made that tensor run again, in the slice's layout, each by its own sharding rule. If nothing
 else reads the whole tensor, `drop_dead` removes it. Backward is given the small tensors, and does the same.
+
+Nor is a weight's cast to its `compute_dtype` saved: backward is given the weight, and casts it again.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.rules.call import Call
 from shardlang.rules.choice import choose
-from shardlang.rules.schemas import functional_twin, written_names
+from shardlang.rules.schemas import functional_twin, is_view, written_names
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import dispatch, observers, placing
 from shardlang.tensor.actions import allocate
@@ -41,6 +43,7 @@ class Parts:
 
     def __init__(self, trace: Trace, tensors: dict[Value, Any]) -> None:
         self._tensors, self._makers, self._grown = tensors, trace.joint.makers, _grown(trace)
+        self._casts = _casts(trace)
         self._made: dict[tuple[Value, Layout], torch.Tensor | None] = {}
 
     def operands(self, step: Apply, call: Call | None, layouts: OpLayouts) -> list[torch.Tensor]:
@@ -61,6 +64,7 @@ class Parts:
         """What forward saves for backward to read these: for a tensor that was made in parts, what it grew out of."""
         in_parts = {value for (value, _), part in self._made.items() if part is not None}
         read = [value for value in read if value in self._tensors]
+        read = [self._casts[value] if self._is_cast_again(value) else value for value in read]
         saved, waiting, seen = [], read[::-1], set()
         while waiting:
             value = waiting.pop()
@@ -82,13 +86,19 @@ class Parts:
 
         def add(step: Apply) -> None:
             for source in step.reads:
-                if source in self._grown and source not in self._tensors and self._makers[source] not in found:
+                is_remade = source in self._grown or source in self._casts
+                if is_remade and source not in self._tensors and self._makers[source] not in found:
                     add(self._makers[source])
             found[step] = None
 
         for step in steps:
             add(step)
         return list(found)
+
+    def _is_cast_again(self, value: Value) -> bool:
+        weight = self._tensors[self._casts[value]] if value in self._casts else None
+        role = weight._local.meta.traits.role if isinstance(weight, ShardedTensor) else None
+        return role is not None and role.precision.compute_dtype is value.meta.dtype
 
     def _with_parts(
         self, values: Sequence[Value], tensors: Sequence[torch.Tensor], layouts: Sequence[Layout | None]
@@ -142,6 +152,20 @@ def _grown(trace: Trace) -> set[Value]:
         if depth <= MAX_DEPTH and trace.changing.isdisjoint(used.memory for used in (value, *step.reads)):
             depths[value] = depth
     return set(depths)
+
+
+def _casts(trace: Trace) -> dict[Value, Value]:
+    """Forward's casts of parameters that nothing writes to, and the views of those, each with its parameter."""
+    found: dict[Value, Value] = {}
+    for step in () if trace.reshapes_in_place else trace.forward.body:
+        value = step.result
+        if value is None or len(step.reads) != 1 or not trace.changing.isdisjoint((value.memory, step.reads[0].memory)):
+            continue
+        if step.op is torch.ops.aten._to_copy.default and step.reads[0] in trace.parameters:
+            found[value] = step.reads[0]
+        elif step.reads[0] in found and is_view(step.op):
+            found[value] = found[step.reads[0]]
+    return found
 
 
 def _size(value: Value) -> int:

@@ -18,7 +18,8 @@ from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.nn.adapters import BaseTensor, base_tensors
 from shardlang.nn.experts import take_over_experts
-from shardlang.rules.traits import NO_TRAITS, Role, Traits
+from shardlang.nn.precision import compute_in, precision_from
+from shardlang.rules.traits import FULL_PRECISION, NO_TRAITS, Precision, Role, Traits
 from shardlang.tensor import checks
 from shardlang.tensor.gradients import gradient_meta
 from shardlang.tensor.local_shards import TensorMeta
@@ -43,6 +44,8 @@ def shard_module(
     *,
     source: int | None = None,
     fully_sharded: Axes | None = None,
+    compute_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> M:
     """Shard `module`'s parameters and buffers in place, and return it. Make optimizers afterwards.
 
@@ -52,9 +55,14 @@ def shard_module(
     `fully_sharded` names the mesh axes that only store weights: over those a weight is gathered for each use, and
     over the rest it stays. By default they are the axes that split only first dimensions, or every norm's weight.
     The experts of a transformers model stay on the ranks that their first dimension gives them, whatever the axis.
+
+    With `compute_dtype`, the module computes as if its float parameters were cast, and they are cast before they
+    travel. Parameters, buffers and gradients keep their dtypes. Gradients are summed over ranks in the parameter's
+    dtype, or in `reduce_dtype`. An option that is not given stays as an earlier call set it.
     """
+    precision = precision_from(compute_dtype, reduce_dtype)
     metas = _metas(module, specs, mesh, source)
-    traits = traits_of(module, {name: meta.layout for name, meta in metas.items()}, mesh, fully_sharded)
+    traits = traits_of(module, {name: meta.layout for name, meta in metas.items()}, mesh, fully_sharded, precision)
     metas = {name: meta.with_traits(traits[name]) for name, meta in metas.items()}
     tensors = dict(named_tensors(module))
     plain = {
@@ -77,6 +85,7 @@ def shard_module(
             setattr(module.get_submodule(path), attribute, new)
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
     take_over_experts(module)
+    compute_in(module, precision.compute_dtype)
     return module
 
 
@@ -90,15 +99,26 @@ def _carry_gradient(old: nn.Parameter, new: Any) -> None:
 
 
 def traits_of(
-    module: nn.Module, layouts: Mapping[str, Layout], mesh: Mesh, fully_sharded: Axes | None
+    module: nn.Module,
+    layouts: Mapping[str, Layout],
+    mesh: Mesh,
+    fully_sharded: Axes | None,
+    precision: Precision = FULL_PRECISION,
 ) -> dict[str, Traits]:
     """For each tensor, under its first name. A buffer counts as a weight if it is split."""
     parameters = {name: layouts[name] for name, _ in module.named_parameters() if name in layouts}
     role, names = role_of(parameters, mesh, fully_sharded), tied_names(module)
-    return {
-        name: Traits(role._replace(tied=len(names[name]) > 1)) if name in parameters or layout.split_axes else NO_TRAITS
-        for name, layout in layouts.items()
-    }
+    tensors, traits = dict(named_tensors(module)), dict.fromkeys(layouts, NO_TRAITS)
+    for name, layout in layouts.items():
+        if name in parameters or layout.split_axes:
+            own = precision.over(_precision_of(tensors[name])) if name in parameters else FULL_PRECISION
+            traits[name] = Traits(role._replace(tied=len(names[name]) > 1, precision=own))
+    return traits
+
+
+def _precision_of(tensor: torch.Tensor) -> Precision:
+    role = tensor._local.meta.traits.role if isinstance(tensor, ShardedTensor) else None
+    return role.precision if role else FULL_PRECISION
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

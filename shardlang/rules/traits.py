@@ -1,4 +1,4 @@
-"""What a tensor's past says about its best layout. Traits only steer the choice of strategies, never a value.
+"""What a tensor's past says about its best layout. Traits steer strategies and messages, never what is computed.
 
 Specs alone cannot tell a fully sharded weight, which is gathered for each use, from a tensor-parallel one,
 which stays. So `shard_module` gives each parameter a `Role`, and ops hand traits on to their results.
@@ -27,12 +27,27 @@ class Phase(enum.Enum):
     BACKWARD = enum.auto()
 
 
+class Precision(NamedTuple):
+    """`shard_module`'s options of these names. None stands for the parameter's own dtype."""
+
+    compute_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+
+    def over(self, earlier: Precision) -> Precision:
+        """These options, with the earlier ones in the place of those that are not given."""
+        return Precision(self.compute_dtype or earlier.compute_dtype, self.reduce_dtype or earlier.reduce_dtype)
+
+
+FULL_PRECISION = Precision()
+
+
 class Role(NamedTuple):
     """Marks a weight: a parameter, or a tensor made of parameters alone, such as a transpose or a cast."""
 
     storage: frozenset[int]  # the mesh axes over which the module's weights are gathered for use
     tensor: frozenset[int]  # the other axes that split them. On these they stay, and activations move.
     tied: bool = False
+    precision: Precision = FULL_PRECISION
 
 
 class Origin(NamedTuple):

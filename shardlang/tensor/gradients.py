@@ -21,7 +21,9 @@ import torch
 
 from shardlang import _torch
 from shardlang.core.errors import needs_data
+from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan
+from shardlang.plans.steps import Plan
 from shardlang.runtime.buckets import shares_bucket
 from shardlang.tensor import observers
 from shardlang.tensor.actions import cast, move, start
@@ -63,6 +65,18 @@ def gradient_meta(leaf: ShardedTensor, given: torch.dtype) -> TensorMeta:
     return meta.with_layout(meta.layout.reduced().with_dtype(dtype))
 
 
+def reduction_plan(term: Layout, target: TensorMeta) -> Plan:
+    """The way of a gradient's term to `target`. A sum travels in the `reduce_dtype` of the parameter, if it has one."""
+    role, dtype = target.traits.role, target.dtype
+    if role and role.precision.reduce_dtype and term.pending and dtype.is_floating_point:
+        dtype = role.precision.reduce_dtype
+    return plan(term.with_dtype(dtype), target.layout.with_dtype(dtype))
+
+
+def _in_dtype(term: LocalShards, dtype: torch.dtype) -> LocalShards:
+    return term if term.meta.dtype is dtype else cast(term, dtype)
+
+
 class _Bucket(NamedTuple):
     """Reductions that are under way together."""
 
@@ -85,8 +99,7 @@ class GradientReducer:
         """Add `term` to the leaf's gradient. Its shards become the gradient's."""
         gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.dtype)
         leaf._local.memory.trained = True
-        if term.meta.dtype != meta.dtype:
-            term = cast(term, meta.dtype)
+        term = _in_dtype(term, meta.dtype)
         with self._lock:
             if gradient.total is None and term.meta is meta and term.plain is None and term.write_through is None:
                 gradient.total = wrap(term)
@@ -160,7 +173,7 @@ class GradientReducer:
     def _wait_for_oldest(self) -> None:
         bucket = self._in_flight.popleft()
         for gradient, term in zip(bucket.gradients, bucket.wait(), strict=True):
-            gradient.add(term)
+            gradient.add(_in_dtype(term, gradient.meta.dtype))
             gradient.queued = any(gradient in other.gradients for other in self._in_flight) or any(
                 gradient in waiting for waiting in self._filling.values()
             )
@@ -168,8 +181,11 @@ class GradientReducer:
 
 @primitive
 def _reduce_gradients(terms: list[ShardedTensor], metas: list[TensorMeta]) -> Callable[[], list[LocalShards]]:
-    pairs = zip(terms, metas, strict=True)
-    return start([(term._local, plan(term.sharding, meta.layout), meta) for term, meta in pairs])
+    jobs = []
+    for term, meta in zip(terms, metas, strict=True):
+        route = reduction_plan(term.sharding, meta)
+        jobs.append((_in_dtype(term._local, route.src.dtype), route, meta.with_layout(route.dst)))
+    return start(jobs)
 
 
 def reducer_of(leaf: ShardedTensor) -> GradientReducer:

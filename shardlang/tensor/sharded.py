@@ -17,7 +17,7 @@ from shardlang.core.errors import ShardingError, needs_data
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.rules.traits import Role, Traits
+from shardlang.rules.traits import Precision, Role, Traits
 from shardlang.runtime.job import transport_for
 from shardlang.tensor import observers
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, meta_of, plain_meta
@@ -166,7 +166,8 @@ class ShardedTensor(torch.Tensor):
             self.device,
             shards,
             self.requires_grad,
-            own_attributes(self) | ({_ROLE: (sorted(role.storage), sorted(role.tensor), role.tied)} if role else {}),
+            own_attributes(self)
+            | ({_ROLE: (sorted(role.storage), sorted(role.tensor), role.tied, *role.precision)} if role else {}),
         )
         return _unpickle, state
 
@@ -248,8 +249,8 @@ def _unpickle(
     device = next((shard.device for shard in shards.values()), device)
     meta = meta_of(layout, stride, device, transport_for(layout.mesh))
     if _ROLE in attributes:
-        storage, tensor_axes, tied = attributes.pop(_ROLE)
-        meta = meta.with_traits(Traits(Role(frozenset(storage), frozenset(tensor_axes), tied)))
+        storage, tensor_axes, tied, *dtypes = attributes.pop(_ROLE)  # older pickles have no dtypes
+        meta = meta.with_traits(Traits(Role(frozenset(storage), frozenset(tensor_axes), tied, Precision(*dtypes))))
     if not set(meta.positions) <= shards.keys():
         raise ShardingError(
             f"this pickle has the shards at positions {list(shards)} of {layout.mesh}, and this process needs others.\n"

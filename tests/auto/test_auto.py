@@ -211,7 +211,7 @@ def test_a_comma_inside_a_spec_does_not_part_the_line(tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"shardlang solution 3\n", "version 3"),
+        (b"shardlang solution 4\n", "version 4"),
         (b"a = S0\nb = S7", "line 2"),
         (b"a = S0\na = S1", "another value"),
         (b"weight", "has no spec"),
