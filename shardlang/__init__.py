@@ -141,6 +141,7 @@ _LAZY = {
 }
 if TYPE_CHECKING:
     from shardlang import display as display
+    from shardlang import hf as hf
     from shardlang import testing as testing
     from shardlang.checkpoint.loading import load
     from shardlang.checkpoint.saving import save
@@ -149,7 +150,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("testing", "display"):
+        if name in ("testing", "display", "hf"):
             return importlib.import_module(f"shardlang.{name}")
         if name in _LAZY:
             return getattr(importlib.import_module(f"shardlang.{_LAZY[name]}"), name)

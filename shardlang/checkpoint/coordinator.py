@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch.distributed as dist
@@ -18,17 +18,25 @@ from shardlang.runtime.faults import FAULT_KEY, SLOW_SECONDS
 from shardlang.runtime.store import Store, StoreCollective, give_up_after, missing_ranks
 from shardlang.tensor.sharded import ShardedTensor
 
+T = TypeVar("T")
 MAX_ERROR_LENGTH = 4000
 
 
 def coordinator_for(values: Iterable[Any], what: str) -> Coordinator:
     """For the ranks of the state's real meshes. Without any: this rank if it has simulated meshes, otherwise all."""
+    return coordinator_of(ranks_holding(values), what)
+
+
+def ranks_holding(values: Iterable[Any]) -> list[int]:
     metas = {value._local.meta for value in values if isinstance(value, ShardedTensor)}
     meshes = {meta.layout.mesh for meta in metas if isinstance(meta.transport, Distributed)}
+    if meshes:
+        return sorted({rank for mesh in meshes for rank in mesh.ranks})
+    return list(range(dist.get_world_size())) if not metas and job.join() else [job.rank()]
+
+
+def coordinator_of(ranks: Sequence[int], what: str) -> Coordinator:
     own, run_id = job.rank(), uuid.uuid4().hex[:12]
-    ranks = sorted({rank for mesh in meshes for rank in mesh.ranks})
-    if not ranks:
-        ranks = list(range(dist.get_world_size())) if not metas and job.join() else [own]
     if len(ranks) == 1 or own not in ranks or not job.current().has_peers:
         return Coordinator(own, ranks, run_id, None)
     mesh = Mesh(len(ranks), ranks=ranks)
@@ -47,6 +55,20 @@ class Coordinator:
     @property
     def is_first(self) -> bool:
         return self.rank == self.ranks[0]
+
+    def step(self, name: str) -> Coordinator:
+        """The same ranks for another `run`, since each needs an id of its own."""
+        return attrs.evolve(self, run_id=uuid.uuid5(uuid.NAMESPACE_OID, f"{self.run_id} {name}").hex[:12])
+
+    def on_each(self, step: str, work: Callable[[], T]) -> T:
+        """This rank's `work()`. If it fails on any rank, all raise."""
+        results: list[T] = []
+        self.step(step).run(lambda: results.append(work()), lambda _: None)
+        return results[0]
+
+    def on_first(self, step: str, work: Callable[[], None]) -> None:
+        """The first rank does the work while the others wait. If it fails, all raise."""
+        self.step(step).run(lambda: None, lambda _: work())
 
     def run(self, on_each: Callable[[], str | None], on_first: Callable[[bool], None]) -> list[Any]:
         """Call `on_each()` on each rank, then `on_first(all results were equal)` on the first. If any fails, all raise.

@@ -11,13 +11,13 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import nn
 
-from shardlang.checkpoint import outline, quantized, sources
+from shardlang.checkpoint import conversions, outline, quantized, sources
 from shardlang.checkpoint.coordinator import coordinator_for
 from shardlang.checkpoint.saving import BACKGROUND_SAVES
 from shardlang.checkpoint.state_dict import (
@@ -35,12 +35,14 @@ from shardlang.checkpoint.state_dict import (
 )
 from shardlang.checkpoint.storage import Box, Progress, Reader, TensorInfo
 from shardlang.core.errors import ShardingError
+from shardlang.core.text import some_of
 from shardlang.nn.modules import named_tensors
 from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.job import device
 from shardlang.tensor.factories import empty
+from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.padding import carry, pad_like, unpad
-from shardlang.tensor.sharded import ShardedTensor
+from shardlang.tensor.sharded import ShardedTensor, own_attributes, wrap
 from shardlang.tensor.write_through import record_write
 
 MAX_ATTEMPTS = 200
@@ -50,30 +52,52 @@ Commit = Callable[[], Any]  # puts what was loaded in a part of the state, and r
 NewTensor = Callable[[KeyPath, TensorInfo], torch.Tensor]  # makes the target for a tensor that the state lacks
 
 
-def load(state: Any, path: str | os.PathLike[str]) -> None:
+class UnmatchedKeys(NamedTuple):
+    missing_keys: list[str]  # of the state, which the checkpoint lacks
+    unexpected_keys: list[str]  # of the checkpoint, which were not loaded
+
+
+def load(state: Any, path: str | os.PathLike[str], *, strict: bool = True) -> UnmatchedKeys:
     """Fill `state` in place from a checkpoint folder, a `.safetensors` file or a Hugging Face folder.
 
     Every rank calls it, on any mesh. If anything is missing, damaged or of another shape, nothing is changed.
+    With `strict=False`, what the checkpoint lacks keeps its value, and is named in a warning and in the result.
     """
     path = Path(path).expanduser()
     BACKGROUND_SAVES.wait()
+
+    def open_reader(is_first: bool) -> Reader:
+        return conversions.for_state(sources.open_checkpoint(path, check_all=is_first), state, path)
+
+    return load_from(state, path, open_reader, strict=strict)
+
+
+def load_from(
+    state: Any,
+    path: Path,
+    open_reader: Callable[[bool], Reader],
+    *,
+    strict: bool = True,
+    progress: type[Progress] = Progress,
+) -> UnmatchedKeys:
+    """As `load`. `open_reader` is told whether this is the first rank."""
     with torch.no_grad():
         flat = flatten(state)
         coordinator = coordinator_for(flat.values.values(), f"load {len(flat.values)} entries from {path.name}")
         previous = None
         for attempt in range(MAX_ATTEMPTS):  # a save may commit while the ranks open the files
             loader, ranks = (
-                _Loader(state, flat, path),
+                _Loader(state, flat, path, strict),
                 attrs.evolve(coordinator, run_id=f"{coordinator.run_id}.{attempt}"),
             )
             try:
-                seen = ranks.run(functools.partial(loader.check, ranks.is_first), lambda _: None)
+                seen = ranks.run(functools.partial(loader.check, open_reader, ranks.is_first), lambda _: None)
                 if len(seen) == 1 and _REPLACED not in seen:
                     for note in loader.notes:
-                        warnings.warn(note, stacklevel=2)
-                    loader.fill(ranks.is_first)
+                        warnings.warn(note, stacklevel=3)
+                    loader.fill(progress, ranks.is_first)
                     loader.commit()
-                    return
+                    return UnmatchedKeys(loader.missing, loader.unused)
             finally:
                 loader.reader.close()
             if seen == previous and _REPLACED not in seen:
@@ -89,13 +113,15 @@ class _Loader:
     The `_plan` methods are given a `NewTensor` there.
     """
 
-    def __init__(self, state: Any, flat: FlatState, path: Path) -> None:
-        self.state, self.flat, self.path = state, flat, path
+    def __init__(self, state: Any, flat: FlatState, path: Path, strict: bool) -> None:
+        self.state, self.flat, self.path, self.strict = state, flat, path, strict
         self.reader = Reader()
         self.targets: dict[str, torch.Tensor] = {}
         self.reads: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # key, target, and the buffer to read into
         self.from_meta: dict[str, torch.Tensor] = {}  # what takes the place of each tensor on the meta device
         self.used = {outline.KEY}  # the checkpoint's keys that have a place
+        self.missing: list[str] = []
+        self.unused: list[str] = []
         self.notes: list[str] = []
         self.named: dict[str | int, list[torch.Tensor]] = collections.defaultdict(list)  # by the end of their paths
         for key, value in flat.values.items():
@@ -104,11 +130,11 @@ class _Loader:
         self.saved: outline.Outline
         self.commit: Commit
 
-    def check(self, is_first: bool) -> str:
+    def check(self, open_reader: Callable[[bool], Reader], is_first: bool) -> str:
         """Returns the checkpoint's identity."""
         before = sources.signature(self.path)
         try:
-            self.reader = sources.open_checkpoint(self.path, check_all=is_first)
+            self.reader = open_reader(is_first)
             self.saved = outline.Outline(self.reader)
             self.commit = self._plan(self.state, (), None)
             tied = collections.defaultdict(list)
@@ -127,6 +153,8 @@ class _Loader:
         owner, contents = self.flat.stateful.get(path, (None, None))
         if owner is None or owner is not value:
             return self._plan_part(value, path, new)
+        if not isinstance(value, nn.Module) and self._is_left_out(path):
+            return lambda: value
         if isinstance(value, torch.optim.Optimizer):
             part = self._plan_optimizer(contents, path, value)
         elif is_free_form(value):
@@ -135,12 +163,19 @@ class _Loader:
             part = self._plan_part(contents, path, None)
         return lambda: self._commit_object(value, part())
 
+    def _is_left_out(self, path: KeyPath) -> bool:
+        """Whether a load that is not strict passes over this object, because the checkpoint has nothing of it."""
+        if self.strict or not path or any(f"{key}.".startswith(f"{key_of(path)}.") for key in self.reader.entries):
+            return False
+        self.missing.append(key_of(path))
+        return True
+
     def _plan_part(self, value: Any, path: KeyPath, new: NewTensor | None, keep: bool = False) -> Commit:
         """With `keep`, the checkpoint must have all the entries of a dict."""
         if isinstance(value, Mapping) and hasattr(value, "_metadata"):  # a module's state dict
             new = None
         if _is_optimizer_state_dict(value):
-            return self._plan_optimizer(value, path, None)
+            return (lambda: value) if self._is_left_out(path) else self._plan_optimizer(value, path, None)
         children = self.saved.children(path) if new else None
         if new and path in self.saved.leaves and not (keep and isinstance(value, Mapping)):
             stored = self.reader.entries[self.saved.leaves[path]]
@@ -193,11 +228,14 @@ class _Loader:
 
         return commit
 
-    def _plan_leaf(self, value: Any, key: str) -> Commit:
+    def _plan_leaf(self, value: Any, key: str, required: bool = False) -> Commit:
         if isinstance(value, torch.Tensor):
             self.targets[key] = self.flat.saveable.get(id(value), value)
             return lambda: self.from_meta.get(key, value)
-        name = self._saved_keys([key])[0]
+        names = self._saved_keys([key], required)
+        if not names:
+            return lambda: value
+        name = names[0]
         if self.reader.entries[name] is not None:
             raise ShardingError(
                 f'"{key}" is a tensor in {self.path}, and a {type(value).__name__} in the state: put a tensor there'
@@ -208,7 +246,7 @@ class _Loader:
     def _plan_optimizer(self, contents: Any, path: KeyPath, optimizer: torch.optim.Optimizer | None) -> Commit:
         """For an optimizer, or with none, for just its state dict. It ends with the saved state and no other."""
         groups, groups_path = contents["param_groups"], (*path, "param_groups")
-        ids = [self._plan_leaf(None, key_of((*groups_path, i, "params")))() for i in range(len(groups))]
+        ids = [self._plan_leaf(None, key_of((*groups_path, i, "params")), required=True)() for i in range(len(groups))]
         sizes, count = [len(group["params"]) for group in groups], len(self.saved.children(groups_path) or ids)
         if count != len(groups) or (optimizer and sizes != list(map(len, ids))):
             raise ShardingError(
@@ -311,19 +349,24 @@ class _Loader:
 
         return new
 
-    def _saved_keys(self, keys: list[str]) -> list[str]:
+    def _saved_keys(self, keys: list[str], required: bool = False) -> list[str]:
         """The checkpoint's names for these keys. A Hugging Face file may lack the base model's prefix."""
         prefix = f"{getattr(self.state, 'base_model_prefix', '')}."
         for names in (keys, [key.removeprefix(prefix) for key in keys], [prefix + key for key in keys]):
             if found := [name for name in names if name in self.reader.entries]:
                 self.used.update(found)
                 return found
+        if not (self.strict or required):
+            self.missing += keys
+            return []
         close = difflib.get_close_matches(keys[0], self.reader.entries, 3, 0)
         raise ShardingError(f'{self.path} has no "{keys[0]}". Its closest keys: {", ".join(close) or "none"}.')
 
     def _add_read(self, keys: list[str]) -> None:
         """Check the data of one tensor, which the state holds under all these `keys`."""
         names, target = self._saved_keys(keys), self.targets[keys[0]]
+        if not names:
+            return
         for name in names:
             stored = self.reader.entries[name]
             if stored is None or stored.shape != target.shape:
@@ -332,7 +375,7 @@ class _Loader:
                     f'"{name}" {saved} in {self.path}, and has shape {tuple(target.shape)} in the state'
                 )
         if target.is_meta:
-            target = _empty_like(target, target.dtype)
+            target = _with_memory(target)
             self.from_meta |= dict.fromkeys(keys, target)
         buffer = target
         if isinstance(target, ShardedTensor) and (layout := boxed_layout(target.sharding)) != target.sharding:
@@ -354,7 +397,7 @@ class _Loader:
 
     def _check_unused(self) -> None:
         """The state may leave out whole entries of the checkpoint. Leaving out a part of one is not silent."""
-        unused = [key for key in self.reader.entries if key not in self.used]
+        unused = self.unused = [key for key in self.reader.entries if key not in self.used]
         dtypes = {name: target.dtype for name, target, _ in self.reads}
         quantized.check_scales(self.path, self.reader.entries, dtypes, unused)
 
@@ -369,17 +412,18 @@ class _Loader:
                 "add that entry before loading, or save to a folder"
             )
         if left := under([*self.flat.stateful, *(path for path in self.flat.containers if len(path) == 1)]):
-            more = f" and {len(left) - 4} more" if len(left) > 4 else ""
-            self.notes.append(f"the state has no place for {', '.join(left[:4])}{more} in {self.path}: not loaded")
+            self.notes.append(f"the state has no place for {some_of(left)} in {self.path}: not loaded")
+        if self.missing:
+            self.notes.append(f"{self.path} is missing {some_of(self.missing)}: left unchanged")
         if self.saved.guessed:
             self.notes.append(
                 f'{self.path} does not say whether keys like the last of "{self.saved.guessed[0]}" were strings, and '
                 "they are taken not to be: if they were, add them to the state before loading"
             )
 
-    def fill(self, show_progress: bool) -> None:
+    def fill(self, kind: type[Progress], show_progress: bool) -> None:
         total = sum(getattr(buffer, "sharding", buffer).nbytes for _, _, buffer in self.reads)
-        progress = Progress(f"loading {self.path}", total, show_progress)
+        progress = kind(f"loading {self.path}", total, show_progress)
         for name, target, buffer in self.reads:
             for box in local_boxes(buffer):
                 self.reader.read(name, box)
@@ -389,6 +433,7 @@ class _Loader:
             elif isinstance(target, ShardedTensor):
                 record_write(target._local)
                 torch.autograd.graph.increment_version(target)
+        progress.close()
 
     def _commit_object(self, value: Any, contents: Any) -> Any:
         if isinstance(value, torch.Generator):
@@ -406,14 +451,12 @@ class _Loader:
     def _commit_module(self, module: nn.Module, contents: Mapping[str, Any]) -> None:
         tensors = dict(named_tensors(module))
         for name, old in tensors.items():
-            if old.is_meta and name in contents:
-                fresh = carry(old, pad_like(contents[name], old).detach())
-                fresh = nn.Parameter(fresh, old.requires_grad) if isinstance(old, nn.Parameter) else fresh
-                torch.utils.swap_tensors(old, fresh)
+            if old.is_meta and name in contents and not contents[name].is_meta:
+                _swap_in(old, pad_like(contents[name], old))
         if left := [name for name, tensor in tensors.items() if tensor.is_meta]:
             warnings.warn(
                 f"no checkpoint holds {', '.join(left[:4])}: give them values, as they are still on the meta device",
-                stacklevel=5,
+                stacklevel=6,
             )
         in_place = (
             name in tensors and isinstance(x, torch.Tensor) and alias_key(x) == alias_key(tensors[name])
@@ -421,6 +464,32 @@ class _Loader:
         )
         if not all(in_place):
             module.load_state_dict(contents)
+
+
+def materialize(module: nn.Module) -> None:
+    """Give memory to `module`'s tensors on the meta device. Their layouts, roles and ties stay."""
+    for _, tensor in named_tensors(module):
+        if tensor.is_meta:
+            _swap_in(tensor, _with_memory(tensor))
+
+
+def _with_memory(like: torch.Tensor) -> torch.Tensor:
+    made = _empty_like(like, like.dtype)
+    if isinstance(like, ShardedTensor) and isinstance(made, ShardedTensor):
+        meta = made._local.meta.with_traits(like._local.meta.traits)
+        return wrap(LocalShards(meta, made._local.shards).with_past_of(made._local))
+    return made
+
+
+def _swap_in(old: torch.Tensor, value: torch.Tensor) -> None:
+    """`old` stays the object that ties and optimizers refer to."""
+    fresh = carry(old, value.detach())
+    if isinstance(old, nn.Parameter):
+        fresh = nn.Parameter(fresh, old.requires_grad)
+        if old.grad_dtype != old.dtype:
+            fresh.grad_dtype = old.grad_dtype
+    fresh.__dict__.update(own_attributes(old))
+    torch.utils.swap_tensors(old, fresh)
 
 
 def _empty_like(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

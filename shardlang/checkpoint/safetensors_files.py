@@ -8,6 +8,8 @@ The format has no checksums, so ours are two strings in `__metadata__`:
 
     shardlang.blocks   "1", a space, and 8 hex digits of CRC-32 for each block of each tensor, in order of key
     shardlang.header   the CRC-32 of that string and of the tensors' keys, shapes and dtypes; see `_header_checksum`
+
+A third, `shardlang.keys`, marks a file whose tensors were converted to those that transformers stores.
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ _TYPES += "float16 bfloat16 float32 float64 complex64 float8_e4m3fn float8_e5m2"
 DTYPES = {name: getattr(torch, kind) for name, kind in zip(_NAMES.split(), _TYPES.split(), strict=True)}
 INDEX_SUFFIX = ".safetensors.index.json"
 VERSION, BLOCKS_KEY, HEADER_KEY = "1", "shardlang.blocks", "shardlang.header"
+EXPORTED_KEY = "shardlang.keys"
 BLOCK_BYTES, PAGE_BYTES = 256 << 10, 4096  # both are part of the version
 _ONES = 0xFFFFFFFF
 _MISMATCH = 'its checksum does not match (if it was edited, remove the "shardlang." entries from its metadata)'
@@ -121,7 +124,7 @@ def check_entries(entries: Mapping[str, TensorInfo | None]) -> None:
             raise ShardingError(f'safetensors cannot hold "{key}": leave it out, or save to a folder')
 
 
-def _header(entries: Mapping[str, TensorInfo], checksums: np.ndarray) -> tuple[bytes, dict[str, int]]:
+def _header(entries: Mapping[str, TensorInfo], checksums: np.ndarray, exported: bool) -> tuple[bytes, dict[str, int]]:
     """The start of the file, and where each tensor's data goes. Wider dtypes come first, to keep all aligned."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     described, starts, end = {}, {}, 0
@@ -131,6 +134,8 @@ def _header(entries: Mapping[str, TensorInfo], checksums: np.ndarray) -> tuple[b
         described[key] = {"dtype": names[entry.dtype], "shape": entry.shape, "data_offsets": [starts[key], end]}
     metadata = {"format": "pt", BLOCKS_KEY: f"{VERSION} {checksums.astype('>u4').tobytes().hex()}"}
     metadata[HEADER_KEY] = _header_checksum(entries, metadata)
+    if exported:
+        metadata[EXPORTED_KEY] = "transformers"
     text = json.dumps({"__metadata__": metadata, **described}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     prefix = len(text).to_bytes(8, "little") + text
@@ -138,13 +143,17 @@ def _header(entries: Mapping[str, TensorInfo], checksums: np.ndarray) -> tuple[b
 
 
 def write(
-    path: Path, coordinator: Coordinator, parts: Iterable[tuple[str, list[Box]]], entries: Mapping[str, Any]
+    path: Path,
+    coordinator: Coordinator,
+    parts: Iterable[tuple[str, list[Box]]],
+    entries: Mapping[str, Any],
+    exported: bool = False,
 ) -> None:
     """Each rank writes its boxes, which are whole rows, into one draft. The first rank then adds the header."""
     files = SaveFiles(path, f".{path.name}.", coordinator.run_id)
     firsts, count = _first_blocks(entries)
     checksums = np.zeros(count, np.uint32)
-    _, starts = _header(entries, checksums)
+    _, starts = _header(entries, checksums, exported)
     total = sum(entry.nbytes for entry in entries.values())
 
     def write_own_rows() -> list[tuple[int, int]]:
@@ -164,7 +173,7 @@ def write(
         for number, share in itertools.chain.from_iterable(listings):
             checksums[number] ^= share
         with durable_open(files.draft, flags=0) as file:
-            file.write(_header(entries, checksums)[0])
+            file.write(_header(entries, checksums, exported)[0])
 
     def help_with_parts() -> None:
         for _ in parts:  # making a part takes all ranks, so one that has failed still helps
@@ -188,15 +197,15 @@ class _Stored(NamedTuple):
 
 
 class SafetensorsReader(Reader):
-    """A file, or an index of files."""
+    """Some files, or an index of files."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *others: Path) -> None:
         super().__init__()
         self._stored: dict[str, _Stored] = {}
         self._verified: set[tuple[str, int]] = set()
         homes = read_index(path) if path.name.endswith(INDEX_SUFFIX) else {}
         identity = hashlib.sha256()
-        for file in sorted(set(homes.values())) or [path]:
+        for file in sorted(set(homes.values())) or [path, *others]:
             with reporting_damage(file):
                 identity.update(self._add(file, homes))
         self.identity = identity.hexdigest()
@@ -212,6 +221,7 @@ class SafetensorsReader(Reader):
             raise ShardingError(f"{path} holds tensors of type {min(unknown)}, which cannot be read: convert them")
         entries = {key: TensorInfo(tuple(row["shape"]), DTYPES[row["dtype"]]) for key, row in described.items()}
         checksums, (firsts, _) = _checksums_in(path, entries, metadata), _first_blocks(entries)
+        self.holds_state_as_given = checksums is not None and EXPORTED_KEY not in metadata
         starts = {key: 8 + length + row["data_offsets"][0] for key, row in described.items()}
         for key, entry in entries.items():
             if homes.get(key, path) == path:

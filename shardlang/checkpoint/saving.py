@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -76,14 +76,13 @@ def _prepare(state: Any, path: Path, copy: bool) -> Callable[[], None]:
         values[outline.KEY], paths[outline.KEY] = outline.describe(containers), (outline.KEY,)
     tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
     entries = dict.fromkeys(values) | {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in tensors.items()}
-    if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
-        raise ShardingError(f'"{empty[0]}" is on the meta device, so it has no values to save: initialise it first')
+    require_values(tensors)
     layouts = [(key, entries[key], str(getattr(value, "spec", ""))) for key, value in values.items()]
     what = f"save {len(values)} entries, digest {zlib.crc32(repr(layouts).encode()):x}, to {path.name}"
     coordinator = coordinator_for(values.values(), what)
     if is_safetensors:
         safetensors_files.check_entries(entries)
-        rows = ((key, _own_boxes(key, tensor, coordinator, _row_layout, copy)) for key, tensor in tensors.items())
+        rows = ((key, own_rows(key, tensor, coordinator, copy)) for key, tensor in tensors.items())
         write = functools.partial(safetensors_files.write, path, coordinator, list(rows) if copy else rows, entries)
     else:
         encoded = {key: dcp_folder.encode(key, value) for key, value in values.items() if key not in tensors}
@@ -99,6 +98,16 @@ def _prepare(state: Any, path: Path, copy: bool) -> Callable[[], None]:
         parts |= {key: _own_boxes(key, tensors[key], coordinator, boxed_layout, copy) for key in first_keys.values()}
         write = functools.partial(dcp_folder.write, path, coordinator, Manifest(entries, paths, ties), parts)
     return write if coordinator.rank in coordinator.ranks else lambda: None
+
+
+def require_values(tensors: Mapping[str, torch.Tensor]) -> None:
+    if empty := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise ShardingError(f'"{empty[0]}" is on the meta device, so it has no values to save: initialise it first')
+
+
+def own_rows(key: str, tensor: torch.Tensor, coordinator: Coordinator, copy: bool = False) -> list[Box]:
+    """The rows that this rank writes to a safetensors file."""
+    return _own_boxes(key, tensor, coordinator, _row_layout, copy)
 
 
 def _own_boxes(key: str, tensor: torch.Tensor, coordinator: Coordinator, arrange: Callable, copy: bool) -> list[Box]:

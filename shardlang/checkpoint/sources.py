@@ -22,7 +22,14 @@ def open_checkpoint(path: Path, check_all: bool) -> Reader:
     def opened(source: Path) -> Reader:
         return FolderReader(source.parent, check_all) if source.name == METADATA else SafetensorsReader(source)
 
+    if not path.exists() and not _names_a_file(path):
+        raise ShardingError(
+            f"the folder {path} does not exist: name one that a save has written. "
+            "For a model on the Hugging Face hub, call shardlang.hf.from_pretrained."
+        )
     preferred, others = _sources(path)
+    if not preferred[0].exists() and any(path.glob("pytorch_model*.bin")):
+        raise ShardingError(f"{path} holds pickled weights, and no checkpoint: call shardlang.hf.from_pretrained")
     if len(preferred) > 1:
         raise ShardingError(f"{path} holds {', '.join(file.name for file in preferred[:4])}: name the one to load")
     source, reader = preferred[0], opened(preferred[0])
@@ -51,9 +58,13 @@ def signature(path: Path) -> list[tuple]:
     return stats
 
 
+def _names_a_file(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors" or path.name.endswith(INDEX_SUFFIX) or path.name == METADATA
+
+
 def _sources(path: Path) -> tuple[list[Path], list[Path]]:
     """The files that stand for a checkpoint: those of the kind that comes first, and the others."""
-    if path.suffix.lower() == ".safetensors" or path.name.endswith(INDEX_SUFFIX) or path.name == METADATA:
+    if _names_a_file(path):
         return [path], []
     metadata = [path / METADATA] if (path / METADATA).exists() else []
     indexes, files = sorted(path.glob(f"*{INDEX_SUFFIX}")), set(path.glob("*.safetensors"))

@@ -44,6 +44,7 @@ class Reader:
     """
 
     identity: str  # differs between two saves
+    holds_state_as_given = False  # whether `save` wrote it, which converts no keys
 
     def __init__(self) -> None:
         self.entries: dict[str, TensorInfo | None] = {}  # None for a value that is not a tensor
@@ -136,3 +137,6 @@ class Progress:
             self._next = time.monotonic() + QUIET_SECONDS
             share = f"{self.done / self.total:.0%} of this rank's {format_bytes(self.total)}"
             print(f"{self.title}: {share}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        pass
