@@ -18,6 +18,8 @@ from shardlang.graph.queries import propagate, strategies
 from shardlang.graph.recording import record, strict
 from shardlang.interop import torch_compile
 from shardlang.jit.jitted import jit
+from shardlang.nn.batches import shard_batch
+from shardlang.nn.loader import DataLoader
 from shardlang.nn.modules import register_state_dict_hooks, shard_module
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan
@@ -51,6 +53,7 @@ from shardlang.tensor.resharding import layout_of, reshard, unshard
 from shardlang.tensor.sharded import ShardedTensor
 
 __all__ = [
+    "DataLoader",
     "FallbackWarning",
     "Graph",
     "Hardware",
@@ -114,6 +117,7 @@ __all__ = [
     "reshard",
     "save",
     "shard",
+    "shard_batch",
     "shard_map",
     "shard_module",
     "sharded_op",

@@ -12,6 +12,7 @@ from placement import DEVICE, default_device
 
 LONG = os.environ.get("SHARDLANG_TESTS") == "long"
 ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "custom_ops", "checkpoints"]
+ON_DEVICE += ["batches"]
 ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos"]
 # The second device is slow. Its quick profile leaves out what the CPU's has run, and that depends little on a device.
 BRIEF = DEVICE == "away" and not LONG

@@ -17,6 +17,7 @@ from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
 from shardlang.nn.adapters import BaseTensor, base_tensors
+from shardlang.nn.ddp import refuse_data_parallel_wrappers
 from shardlang.nn.experts import take_over_experts
 from shardlang.nn.precision import compute_in, precision_from
 from shardlang.rules.traits import FULL_PRECISION, NO_TRAITS, Precision, Role, Traits
@@ -86,6 +87,7 @@ def shard_module(
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
     take_over_experts(module)
     compute_in(module, precision.compute_dtype)
+    refuse_data_parallel_wrappers()
     return module
 
 

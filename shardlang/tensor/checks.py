@@ -57,7 +57,8 @@ def same_data(tensors: Mapping[str, tuple[torch.Tensor, Layout]], transport: Tra
     raise ShardingError(
         f"the ranks passed different data for {list(tensors)[index]} at {user_line()}\n"
         f"{format_by_rank(dict(zip(sorted(mesh.ranks), column, strict=True)))}\n"
-        "  Seed all ranks alike, or pass source=0 to send one rank's data, or use from_local."
+        "  Seed all ranks alike, or pass source=0 to send one rank's data. "
+        "For data that is each rank's own, use shard_batch or from_local."
     )
 
 
@@ -152,7 +153,7 @@ def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Distri
     what = f"{op} of " + ", ".join(f'{layout.shape} {layout.dtype} "{layout.spec}"' for layout in layouts)
     with _torch.without_modes():
         own = [checksum(t._local.shards[0] if isinstance(t, ShardedTensor) else t) for t in tensors]
-    if transport.reduce(mesh, what, _imbalance(own, layouts, mesh.positions[transport.rank]), operator.add) == 0:
+    if transport.reduce(mesh, what, imbalance(own, layouts, mesh.positions[transport.rank]), operator.add) == 0:
         return
     sums = transport.share(mesh, what, lambda: own)
     for i, layout in enumerate(layouts):
@@ -168,7 +169,7 @@ def _compare(op: Any, tensors: list[torch.Tensor], mesh: Mesh, transport: Distri
                 )
 
 
-def _imbalance(checksums: list[str], layouts: list[Layout], position: int) -> int:
+def imbalance(checksums: list[str], layouts: list[Layout], position: int) -> int:
     """A number whose sum over the ranks is 0 if all replicas are equal, and otherwise only by a 2^-128 chance.
 
     Each of k replicas adds a hash of its checksum, except the first, which subtracts its own k - 1 times.

@@ -68,6 +68,18 @@ def from_local(
     return _Assemble.apply(dense_meta(joined.layout, shards[0].device, transport), joined.boxes, *shards)
 
 
+def from_known_sizes(
+    shards: Sequence[torch.Tensor], sizes: dict[int, tuple[int, ...]], spec: Spec, mesh: Mesh
+) -> ShardedTensor:
+    """As `from_local`, for ranks that all know the `sizes` at each position, and have checked that they form a grid."""
+    first = shards[0]
+    shape, boxes = _in_rank_order(sizes, Layout((0,) * first.ndim, spec, mesh))
+    layout = Layout(shape, spec, mesh, first.dtype)
+    is_standard = all(size == layout.local_shape(position) for position, size in sizes.items())
+    meta = dense_meta(layout, first.device, checks.transport(mesh))
+    return _Assemble.apply(meta, None if is_standard else boxes, *shards)
+
+
 def to_shards(tensor: ShardedTensor) -> list[torch.Tensor]:
     if tensor._local.meta.transport is NO_DATA:
         require_shards(tensor._local.meta, ".shards")

@@ -37,7 +37,10 @@ MAX_CHECKSUMS = 8  # of one plain operand between two comparisons, so that one t
 SAME_VALUE = 0  # the seed of a task that only copies or aliases its operand
 PLAIN = 1  # the history of an op's plain operand. Plain data with none is noted when it is moved.
 _NUMBERS = (int, float, complex)
-OWN_DATA = "Every rank must hold the same values for it. Use from_local for data that is each rank's own."
+OWN_DATA = (
+    "Every rank must hold the same values for it. "
+    "Use shard_batch for a batch of each rank's own rows, and from_local for other data of its own."
+)
 _ORDER = itertools.count()
 
 

@@ -102,6 +102,11 @@ def test_the_ops_that_work_along_a_split_dimension():
 
 
 @four
+def test_batches_of_each_ranks_own_rows():
+    importlib.import_module("test_batches").on_real_ranks()
+
+
+@four
 def test_a_mistake_is_an_error_on_every_rank_and_the_job_goes_on():
     for message in test_shard_map.MISTAKES:
         test_shard_map.check_mistake(message, sl.Mesh(4, "x"))
