@@ -11,7 +11,7 @@ import shardlang as sl
 
 # Each imports only from those before it.
 LAYERS = [
-    *("_torch", "_dynamo", "_moved", "core", "recipes", "plans", "rules", "runtime", "tensor", "spmd", "ops", "nn"),
+    *("_torch", "_dynamo", "_moved", "core", "plans", "rules", "runtime", "tensor", "spmd", "ops", "nn", "recipes"),
     *("graph", "jit", "auto", "pipelines", "interop", "checkpoint", "hf", "display", "testing", "cli"),
 ]
 SAVES_A_REPORT = {"shardlang/graph/nodes.py", "shardlang/auto/solution.py"}  # their `.save` loads `display`

@@ -43,9 +43,13 @@ def experts_taken_over(model: nn.Module) -> Iterator[None]:
             del module.forward
 
 
+def has_experts_interface(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in _INTERFACE)
+
+
 def _is_experts(module: nn.Module) -> bool:
     """One with further tensors, such as a norm's weight or a quantized weight's scales, computes something else."""
-    if not all(hasattr(module, name) for name in _INTERFACE) or getattr(module, "has_post_expert_norm", False):
+    if not has_experts_interface(module) or getattr(module, "has_post_expert_norm", False):
         return False
     tensors = dict([*module.named_parameters(), *module.named_buffers()])
     if tensors.keys() != set(_weight_names(module)):

@@ -1,0 +1,143 @@
+"""Which part of each weight tensor parallelism can split, found by following dimensions through the graph.
+
+Megatron's layout pairs layers: some make a wide activation, all that follows works on its parts by themselves, and a
+last layer sums over it. So each product with a weight is tried as such a last layer, the latest first. The dimension
+that it sums over is followed back through the ops' rules, until every path ends at a weight.
+
+A reshape may show that only the leading factor of that dimension can be split: heads, and then groups of heads. The
+search starts again with that factor. It fails at an op that needs the factor whole, and at a block's input, since the
+residual stream is not split.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shardlang.recipes.dataflow import Link, Node, Product
+
+NARROW = 8  # a pair of layers that is this many times narrower than its result is not worth two all-reduces
+
+
+class Width(NamedTuple):
+    """A factor of a tensor's dimension `dim`, which has `outer * size * inner` elements."""
+
+    dim: int
+    outer: int
+    size: int
+
+    def inner(self, shape: Sequence[int]) -> int:
+        return shape[self.dim] // (self.outer * self.size)
+
+
+class _Narrower(Exception):
+    """Only the leading factor of this size can be split."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+class _Blocked(Exception):
+    """The dimension cannot be split."""
+
+
+def find_widths(products: Sequence[Product], given: Mapping[str, Width]) -> dict[str, Width]:
+    """The factor to split in each parameter that has one, besides those that are `given`."""
+    widths = dict(given)
+    for product in reversed(products):
+        node, dim = product.weight
+        if NARROW * node.shape[dim] <= product.outputs:
+            continue
+        try:
+            reached = _follow([product.weight, product.activation], node.shape[dim], widths)
+        except _Blocked:
+            continue
+        found = {node.parameter: width for node, width in reached.items() if node.parameter}
+        if any(map(is_in_block, found)):
+            widths |= found
+    return widths
+
+
+def is_in_block(name: str) -> bool:
+    """Whether a module or a parameter is inside one of a list of layers."""
+    return any(part.isdigit() for part in name.split("."))
+
+
+def _follow(starts: Sequence[tuple[Node, int]], size: int, taken: Mapping[str, Width]) -> dict[Node, Width]:
+    """All the tensors that share the largest leading factor, at most `size`, of these tensors' dimensions."""
+    while size > 1:
+        try:
+            return _reach([(node, Width(dim, 1, size)) for node, dim in starts], taken)
+        except _Narrower as narrower:
+            size = narrower.size
+    raise _Blocked
+
+
+def _reach(starts: list[tuple[Node, Width]], taken: Mapping[str, Width]) -> dict[Node, Width]:
+    reached: dict[Node, Width] = {}
+    uneven: list[tuple[Node, int, int]] = []
+    waiting = starts[::-1]
+    while waiting:
+        node, width = waiting.pop()
+        if not node.has_weights or reached.get(node) == width:
+            continue
+        if node.is_block_input or node in reached:
+            raise _Blocked
+        _check_agrees(width, taken.get(node.parameter or ""))
+        reached[node] = width
+        for link in node.links:
+            for source, own in _sources(link, node, width):
+                if own is None:
+                    uneven.append((source, width.dim, width.inner(node.shape)))
+                else:
+                    waiting.append((source, own))
+    # No spec suits all the parts of a fused projection whose parts differ in size, as queries and fewer keys do. If no
+    # other part has given it a factor, it is cut between heads. A slice then exchanges the heads that change rank.
+    for node, dim, inner in uneven:
+        if node.has_weights and node not in reached:
+            reached = _follow([(node, dim)], node.shape[dim] // math.gcd(node.shape[dim], inner), taken) | reached
+    return reached
+
+
+def _check_agrees(width: Width, taken: Width | None) -> None:
+    if taken is None or taken == width:
+        return
+    if (taken.dim, taken.outer) == (width.dim, width.outer) and width.size % taken.size == 0:
+        raise _Narrower(taken.size)
+    raise _Blocked
+
+
+def _sources(link: Link, result: Node, width: Width) -> Iterator[tuple[Node, Width | None]]:
+    """The same factor in each tensor that the op read, but those that are broadcast along it.
+
+    It is None in a tensor that is sliced or joined at places that do not suit the factor.
+    """
+    if link.binding is None:
+        raise _Blocked
+    sizes, can_exchange = link.binding.sizes, link.binding.rule.instead is not None
+    index, outer = _index_at(link.dims[width.dim], sizes, width.outer)
+    if index is None or index not in link.binding.free:
+        if not can_exchange:
+            raise _Blocked
+        yield from ((node, None) for node, _ in link.sources if len(node.shape) == len(result.shape))
+        return
+    if (shared := math.gcd(width.size, sizes[index] // outer)) != width.size:
+        raise _Narrower(shared)
+    for node, dims in link.sources:
+        for dim, indices in enumerate(dims):
+            if index in indices:
+                before = math.prod(sizes[other] for other in indices[: indices.index(index)])
+                is_longer_part = can_exchange and before > 1 and node.shape[dim] < result.shape[width.dim]
+                yield node, None if is_longer_part else Width(dim, before * outer, width.size)
+
+
+def _index_at(indices: Sequence[str], sizes: Mapping[str, int], outer: int) -> tuple[str | None, int]:
+    """The index in which a factor starts that has `outer` elements before it; and how many of those are the index's."""
+    for index in indices:
+        if outer < sizes[index] and sizes[index] % outer == 0:
+            return index, outer
+        if outer % sizes[index]:
+            break
+        outer //= sizes[index]
+    return None, outer
