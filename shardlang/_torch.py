@@ -43,6 +43,7 @@ NEEDS_DATA = (
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+without_function_modes: Any = torch._C.DisableTorchFunction
 without_autocast: Any = torch._C._DisableAutocast
 below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 without_modes: Any = _disable_current_modes
@@ -398,10 +399,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(callback)
 
 
-def grad_under_modes(outputs: list[torch.Tensor], inputs: list[torch.Tensor], tangents: list[torch.Tensor]) -> Any:
+def grad_under_modes(
+    outputs: list[torch.Tensor], inputs: list[torch.Tensor], tangents: list[torch.Tensor], retain_graph: bool = False
+) -> Any:
     """As `torch.autograd.grad` with `allow_unused`, which would hide function modes from a checkpoint's second run."""
     run: Any = torch.autograd.graph._engine_run_backward
-    return run(tuple(outputs), tuple(tangents), False, False, tuple(inputs), True, accumulate_grad=False)
+    return run(tuple(outputs), tuple(tangents), retain_graph, False, tuple(inputs), True, accumulate_grad=False)
 
 
 def backward_id() -> int:

@@ -23,6 +23,7 @@ from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.nodes import Graph
 from shardlang.graph.program import Apply, Value
 from shardlang.jit import trees
+from shardlang.jit.holders import call_on_copies
 from shardlang.jit.jitted import Jitted
 from shardlang.jit.lowering import Constraints
 from shardlang.jit.tracing import Trace
@@ -182,8 +183,8 @@ class _Applied(Jitted):
         given, placed = named_inputs(args, kwargs), {}
         for name, tensor in given.items():
             placed[id(tensor)] = self._placed(tensor, self._solution.inputs.get(name))
-        args, kwargs = trees.unflatten(trees.flatten((args, kwargs))[1], [placed[id(t)] for t in given.values()])
-        return super().__call__(*args, **kwargs)
+        copies = trees.unflatten(trees.flatten((args, kwargs))[1], [placed[id(t)] for t in given.values()])
+        return call_on_copies(super().__call__, (args, kwargs), copies)
 
     def _placed(self, tensor: torch.Tensor, spec: str | None) -> torch.Tensor:
         mesh = self._solution.mesh

@@ -52,14 +52,49 @@ def _through(steps: Sequence[tuple[Apply, int]], tensor: torch.Tensor) -> torch.
 
 
 class Aliases:
-    """Questions about the tensors of a finished forward pass. `tensors` has the one that each value was made as."""
+    """Questions about the tensors of a finished forward pass. `tensors` has the one that each value was made as.
 
-    def __init__(self, body: Sequence[Apply], tensors: Mapping[Value, torch.Tensor]) -> None:
+    If it is `detached`, no gradient will flow through the views.
+    """
+
+    def __init__(self, body: Sequence[Apply], tensors: Mapping[Value, torch.Tensor], detached: bool = False) -> None:
+        self._detached = detached
         self._makers = {value: step for step in body for value in step.makes}
         self._tensors = tensors
         self._order = {step: i for i, step in enumerate(body)}
         self._last_write = {step.reads[w].memory: i for i, step in enumerate(body) for w in step.writes}
         self._reshaped = {step.reads[0].memory for step in body if _reshapes_in_place(step)}
+
+    def outputs_and_views(
+        self,
+        latest: Mapping[int, tuple[torch.Tensor, Value]],
+        inputs: Sequence[Value],
+        returned: Sequence[torch.Tensor],
+        last: Sequence[torch.Tensor] = (),
+    ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, View]]]:
+        """The tensors that the program returns, ending with `last`; and the results that are taken from them.
+
+        `latest` has each tensor and its latest value, by its id, in the order of making.
+        """
+        given, is_input = [self._tensors[value] for value in inputs], set(inputs).__contains__
+        sharing: dict[Value, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+        for tensor in returned:
+            value = latest[id(tensor)][1]
+            if not self._detached and self.has_hooked_view(value):
+                raise EagerOnlyError("it sets a hook on a view that it returns")
+            sharing[self.owner(value)][id(tensor)] = tensor
+        outputs: list[torch.Tensor] = []
+        for owner, tensors in sharing.items():
+            if not is_input(owner):
+                outputs += tensors.values() if len(tensors) == 1 else [self._tensors[owner]]
+        outputs += last
+        places = {id(tensor): place for place, tensor in reversed(list(enumerate(given + outputs)))}
+        views, wanted = list[tuple[torch.Tensor, View]](), set(map(id, returned)) - places.keys()
+        for tensor, value in list(latest.values()):  # one may be a view of another
+            if id(tensor) in wanted:
+                views.append((tensor, self.view(value, places)))
+                places[id(tensor)] = len(given) + len(outputs) + len(views) - 1
+        return outputs, views
 
     def owner(self, value: Value) -> Value:
         """The value that made its memory. Autograd takes the result of an undeclared view for such a one."""
@@ -83,7 +118,8 @@ class Aliases:
         if owner.memory in self._reshaped:
             raise EagerOnlyError("it changes the shape of a tensor in place, and returns a view of that")
         steps: list[tuple[Apply, int]] = []
-        between, node = [], tensor.grad_fn
+        detached = self._detached or not tensor.requires_grad
+        between, node = [], None if detached else tensor.grad_fn
         while value is not owner and value.base is not None:
             step, own = self._makers[value], self._tensors[value]
             if steps and id(own) in places and node is not None and node is own.grad_fn:
@@ -93,15 +129,15 @@ class Aliases:
                 between.append(own)
                 node = node.next_functions[0][0] if node and node.next_functions else None
             value = value.base
-        if tensor.requires_grad and not _is_plain_view(between, self._tensors[owner]):
+        if not detached and not _is_plain_view(between, self._tensors[owner]):
             raise EagerOnlyError("it returns a view whose gradient does not simply go to its base")
         before_write = sum(self._order[step] < self._last_write.get(owner.memory, -1) for step, _ in steps)
-        return View(places[id(self._tensors[value])], tuple(reversed(steps)), not tensor.requires_grad, before_write)
+        return View(places[id(self._tensors[value])], tuple(reversed(steps)), detached, before_write)
 
 
 def share_memory(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> bool:
     """Whether any of the `written` tensors shares its memory with another, also as a view that had to move."""
-    owners = list(map(_memory_of, tensors))
+    owners = list(map(memory_of, tensors))
     counts = collections.Counter(owners)
     return any(tensors[i].numel() and counts[owners[i]] > 1 for i in written)
 
@@ -114,7 +150,7 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
 
-def _memory_of(tensor: torch.Tensor) -> Hashable:
+def memory_of(tensor: torch.Tensor) -> Hashable:
     if not isinstance(tensor, ShardedTensor):
         return _torch.storage_id(tensor)
     local = tensor._local

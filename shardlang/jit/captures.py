@@ -93,13 +93,19 @@ class Guards:
 
 
 class Captures:
-    """The state that one trace finds. `stand_in(tensor, name)` gives what takes a tensor's place."""
+    """The state that one trace finds. `stand_in(tensor, name)` gives what takes a tensor's place.
 
-    def __init__(self, stand_in: Callable[[torch.Tensor, str], torch.Tensor]) -> None:
+    It does not look into an object that the tracer `takes_over`.
+    """
+
+    def __init__(
+        self, stand_in: Callable[[torch.Tensor, str], torch.Tensor], takes_over: Callable[[Any], bool]
+    ) -> None:
         self.tensors: list[Place] = []
         self.changed: list[Place] = []  # by the function itself, other than by assigning tensors
         self.resized: list[tuple[Any, Any]] = []  # containers that it changed otherwise, each with a copy from before
         self._stand_in: Any = stand_in
+        self._takes_over: Any = takes_over
         self._depth = 0
         self._stand_ins: list[torch.Tensor] = []
         self._constants: list[Place] = []
@@ -126,7 +132,7 @@ class Captures:
         """Look into a value. `path` names it from the outermost module or variable."""
         if isinstance(value, (*_SCALARS, torch.Tensor, logging.Logger)) or value is None:
             return
-        if self._depth < MAX_DEPTH and self._is_new(value):
+        if self._depth < MAX_DEPTH and self._is_new(value) and not self._takes_over(value):
             self._depth += 1
             self._add_contents(value, path)
             self._add_attributes(value, path)
@@ -170,7 +176,7 @@ class Captures:
                 self.changed.append(place)
         self.resized = [pair for pair in self._containers if len(pair[0]) != len(pair[1])]
         self.resized += [pair for pair in self._opaque if not _equals(*pair)]
-        self._stand_in, self._stand_ins, self._seen = None, [], {}
+        self._stand_in, self._takes_over, self._stand_ins, self._seen = None, None, [], {}
         self._unnamed.clear()
 
     def undo_effects(self) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
-import torch
 
 from shardlang import _torch
 from shardlang.graph.program import (
@@ -24,13 +23,15 @@ from shardlang.graph.program import (
     WaitBucket,
 )
 from shardlang.jit.call_history import Ancestry, CallHistory, ProgramHistory
+from shardlang.jit.compiler import Compiler
+from shardlang.jit.regions import Region, kept_slices, with_regions
 from shardlang.rules.call import leaves
 from shardlang.runtime.interpreter import InFlightMoves, Move
 from shardlang.runtime.transport import NO_DATA, Shards
 from shardlang.tensor import checks, history
 from shardlang.tensor.actions import Argument, LocalCall, with_strides
 from shardlang.tensor.local_shards import TensorMeta, in_order, meta_of
-from shardlang.tensor.random_keys import draw_key
+from shardlang.tensor.random_keys import draw_key, key_tensor
 from shardlang.tensor.sharded import require_shards
 
 
@@ -39,26 +40,17 @@ def real(meta: TensorMeta) -> TensorMeta:
     return meta.on(checks.transport(meta.layout.mesh))
 
 
-def generate(program: Program, compiler: Callable[[Any], Any] | None) -> Callable[..., list[Any]]:
+def generate(program: Program, compiler: Compiler | None) -> Callable[..., list[Any]]:
     """`run(inputs, emit, call)`: from a flat list of shards, which it empties, to another. `call` is a `CallHistory`.
 
-    A `compiler` is given a function for each stretch of aten calls.
+    A `compiler` is given a function for each region of local compute.
     """
-    writer = _Writer(program, compiler is None)
-    rows = [row for pair in zip(program.body, program.last_uses(), strict=True) for row in writer.rows(*pair)]
+    writer = _Writer(program, compiler)
+    if compiler is not None:
+        program = with_regions(program, compiler.takes, writer.history.lines)
     lines = [f"[{writer.listed(program.inputs)}] = inputs", "inputs.clear()"]
-    lines.append(f"call.program = {writer.constant(writer.history)}")
-    for compiled, group in itertools.groupby(rows, lambda row: compiler is not None and row.aten):
-        stretch = list(group)
-        lines += writer.compiled(stretch, compiler) if compiled else [line for row in stretch for line in row.lines]
-    return writer.function("inputs, emit, call", [*lines, f"return [{writer.listed(program.outputs)}]"])
-
-
-class _Row(NamedTuple):
-    step: Instruction
-    dead: list[Value]
-    lines: list[str]
-    aten: bool  # whether it only calls aten ops
+    lines += [f"call.program = {writer.constant(writer.history)}", *writer.body(program, noting=True)]
+    return writer.function("inputs, emit, call", lines)
 
 
 @attrs.frozen
@@ -84,8 +76,8 @@ class _Bucket:
 
 
 class _Writer:
-    def __init__(self, program: Program, bare: bool) -> None:
-        self.numbers, self.bare = program.numbers(), bare
+    def __init__(self, program: Program, compiler: Compiler | None) -> None:
+        self.numbers, self.compiler = program.numbers(), compiler
         self.constants: dict[str, Any] = {"in_order": in_order, "leaves": leaves}
         self.history = ProgramHistory(program)
         self._unnoted = set(self.history.lines)
@@ -107,35 +99,50 @@ class _Writer:
         exec(compile("\n    ".join([f"def run({parameters}):", *lines]), "<shardlang program>", "exec"), self.constants)
         return self.constants["run"]
 
-    def rows(self, step: Instruction, dead: list[Value]) -> Iterator[_Row]:
-        for value in step.reads if not isinstance(step, Apply) else ():
+    def body(self, program: Program, noting: bool) -> Iterator[str]:
+        """Its lines. If `noting`, they also note each plain value that the ranks must compare."""
+        for step, dead in zip(program.body, program.last_uses(), strict=True):
+            if noting and not isinstance(step, Apply):
+                yield from self._notes(step.reads)
+            yield from self._lines(step, in_region=not noting)
+            if isinstance(step, Region):
+                yield from self._notes(step.makes)
+            if freed := self.listed(dead):
+                yield f"del {freed}"
+        yield f"return [{self.listed(program.outputs)}]"
+
+    def _notes(self, values: Sequence[Value]) -> Iterator[str]:
+        for value in values:
             if value in self._unnoted:
                 self._unnoted.remove(value)
-                yield _Row(step, [], [f"call.note({self.constant(value)}, {self.listed([value])})"], False)
-        calls: list[LocalCall] = []
-        lines = list(self._lines(step, calls))
-        if freed := self.listed(dead):
-            lines.append(f"del {freed}")
-        yield _Row(step, dead, lines, bool(calls) and all(isinstance(c.fn, _torch.OpOverload) for c in calls))
+                yield f"call.note({self.constant(value)}, {self.listed([value])})"
 
-    def compiled(self, rows: list[_Row], compiler: Any) -> list[str]:
-        made, dead = [v for row in rows for v in row.step.makes], {v for row in rows for v in row.dead}
-        given = list(dict.fromkeys(v for row in rows for v in row.step.reads if v not in made))
-        kept, freed = self.listed([v for v in made if v not in dead]), self.listed([v for v in given if v in dead])
-        part = self.function(self.listed(given), [*(line for row in rows for line in row.lines), f"return [{kept}]"])
-        line = f"[{kept}] = {self.constant(compiler(part))}({self.listed(given)})"
-        return [line, f"del {freed}"] if freed else [line]
+    def _region(self, step: Region) -> str:
+        """A region takes a random key as a tensor, so that neither a compiler nor a CUDA graph freezes it."""
+        assert self.compiler is not None
+        function = self.function(self.listed(step.reads), list(self.body(step.program, noting=False)))
+        arguments, written = [], []
+        for value in step.reads:
+            for name in self.names(value):
+                if value.meta is None:
+                    reader = step.program.readers[value][0]
+                    name = f"{self.constant(functools.partial(key_tensor, device=reader.reads[0].meta.device))}({name})"
+                elif value.memory in step.written:
+                    written.append(len(arguments))
+                arguments.append(name)
+        compiled = self.constant(self.compiler.compiled(function, written, step.worth_compiling))
+        return f"[{self.listed(step.makes)}] = {compiled}({', '.join(arguments)})"
 
-    def _lines(self, step: Instruction, calls: list[LocalCall]) -> Iterator[str]:
+    def _lines(self, step: Instruction, in_region: bool) -> Iterator[str]:
         made = self.listed(step.makes)
         match step:
+            case Region():
+                yield self._region(step)
             case Compute() if step.task.joint is not None:
                 yield from self._joint(step)
             case Compute():
-                yield from self._compute(step, calls)
+                yield from self._compute(step)
             case Apply():
-                if torch.Tag.nondeterministic_seeded not in step.op.tags:
-                    calls.append(step.call)
                 arguments, names = ([self.listed([v]) for v in values] for values in (step.reads, step.makes))
                 yield from self._call(step.call, arguments, names, step.picks)
             case StartBucket():
@@ -149,6 +156,8 @@ class _Writer:
                 yield f"{self._bucket([step])}.start(call, {self._sources([step])}, into=[{into}]).wait()"
             case Reshard() if step.borrow and not step.plan.steps and step.reads[0].meta is step.makes[0].meta:
                 yield f"[{made}] = [{self.listed(step.reads)}]"
+            case Reshard() if in_region:
+                yield from self._slices(step)
             case Reshard():
                 bucket = self._bucket([step])
                 yield f"[{made}] = {bucket}.wait({bucket}.start(call, {self._sources([step])}))"
@@ -161,6 +170,14 @@ class _Writer:
             case Emit():
                 yield f"emit({step.index}, [{self.listed(step.reads)}])"
 
+    def _slices(self, step: Reshard) -> Iterator[str]:
+        meta = real(step.makes[0].meta)
+        sources = self.names(step.reads[0], len(meta.positions))
+        rows = zip(self.names(step.makes[0]), sources, meta.positions, meta.local_strides, strict=True)
+        for name, source, position, stride in rows:
+            part = f"{source}[{self.constant(kept_slices(step.plan, position))}]"
+            yield f"{name} = in_order({part if step.borrow else f'{part}.clone()'}, {stride})"
+
     def _joint(self, step: Compute) -> Iterator[str]:
         count = len(real(next(value.meta for value in step.reads if value.is_sharded)).positions)
         operands = ", ".join(f"[{self.listed([value], count)}]" for value in step.reads if value.meta is not None)
@@ -169,7 +186,7 @@ class _Writer:
         if count:
             yield f"[{results}] = {self.constant(step.task.joint)}([{operands}], {key})"
 
-    def _compute(self, step: Compute, calls: list[LocalCall]) -> Iterator[str]:
+    def _compute(self, step: Compute) -> Iterator[str]:
         task, metas = step.task, [v.meta for v in step.makes + step.reads if isinstance(v.meta, TensorMeta)]
         positions = real(metas[0]).positions
         reads = [self.names(value, len(positions)) for value in step.reads]
@@ -177,8 +194,8 @@ class _Writer:
         for i, position in enumerate(positions):
             scalars = [reads[s.number][i] if isinstance(s, Argument) else self.constant(s) for s in step.scalars]
             names = [self.names(value)[i] for value in step.makes]
-            calls.append(task.call_at(position))
-            yield from self._call(calls[-1], [column[i] for column in reads[:operands]] + scalars, names, task.picks)
+            arguments = [column[i] for column in reads[:operands]] + scalars
+            yield from self._call(task.call_at(position), arguments, names, task.picks)
             for n, (name, meta) in enumerate(zip(names, task.metas, strict=True)):
                 stride = real(meta).local_strides[i]
                 if task.offsets is None and n not in task.unchecked and stride and 0 not in meta.shape:
@@ -187,7 +204,7 @@ class _Writer:
     def _call(
         self, call: LocalCall, arguments: list[str], names: list[str], picks: tuple[int, ...] | None
     ) -> Iterator[str]:
-        source = call.source(arguments, self.constants, self.bare)
+        source = call.source(arguments, self.constants)
         if not picks:
             yield f"{names[0]} = {source}" if picks is None else source
             return

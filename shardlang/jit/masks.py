@@ -71,10 +71,14 @@ class DropMasks(TorchFunctionMode):
         out = None if band is None or band == EVERYTHING else self._in_a_window(named, band, shown)
         return fn(*args, **kwargs) if out is None else out
 
-    def without_repeats(self, outputs: Iterable[Value]) -> list[Apply]:
+    def restart(self) -> None:
+        """The tracer has emptied its body, for another program."""
+        self._constants = Constants(self._body)
+
+    def without_repeats(self, outputs: Iterable[Value], body: Sequence[Apply]) -> list[Apply]:
         """The finished program's ops, less those that repeat keys and values which nothing reads."""
         needed, kept = set(outputs), []
-        for step in reversed(self._body):
+        for step in reversed(body):
             if step.result in needed or step.result not in self._bypassed:
                 kept.append(step)
                 needed.update(step.reads)

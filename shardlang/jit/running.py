@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.graph.nodes import relinked
-from shardlang.graph.program import Emit, Value
+from shardlang.graph.program import Emit, Program, Value
 from shardlang.jit import codegen
 from shardlang.jit.aliases import private_copy
 from shardlang.jit.call_history import CallHistory
@@ -22,7 +22,7 @@ from shardlang.jit.overlap import overlap
 from shardlang.jit.passes import spare_memory
 from shardlang.jit.tracing import Trace
 from shardlang.tensor import observers
-from shardlang.tensor.abstract import abstract_value
+from shardlang.tensor.abstract import AbstractValue, abstract_value
 from shardlang.tensor.gradients import reducer_of
 from shardlang.tensor.local_shards import LocalShards, TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
@@ -62,9 +62,11 @@ class _Stage:
 class Compiled:
     """A function compiled for inputs of one kind. Its backward pass is compiled when it first runs."""
 
-    def __init__(self, trace: Trace, constraints: Constraints, compiler: Any) -> None:
+    def __init__(
+        self, trace: Trace, constraints: Constraints, compiler: Any, metas: Sequence[AbstractValue] | None = None
+    ) -> None:
         self.trace, self._compiler = trace, compiler
-        self._planner = Planner(trace, [value.meta for value in trace.forward.inputs], constraints)
+        self._planner = Planner(trace, metas or [value.meta for value in trace.forward.inputs], constraints)
         self.forward = _Stage(self._planner.forward, compiler)
         self.backwards: dict[Any, tuple[_Stage, list[int]]] = {}
         program, count = self.forward.program, len(trace.forward.outputs)
@@ -125,10 +127,19 @@ class Compiled:
         key = (retained, *[tangent if tangent is None else guard_of(tangent) for tangent in tangents])
         if key not in self.backwards:
             metas = {i: abstract_value(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
-            stage = _Stage(self._planner.backward(metas, retained), self._compiler, self.trace.forward.inputs)
+            stage = _Stage(self._planner.backward(metas, retained), self._compiler, self.forward.program.inputs)
             pairs = zip(self._saved, stage.program.inputs, strict=False)
             self.backwards[key] = stage, self._holding([saved for saved, value in pairs if value in stage.read])
         return self.backwards[key]
+
+    def accepts(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """It assumes nothing of them but what `guard_of` gives."""
+        return True
+
+    def listings(self) -> Iterator[tuple[str, Program]]:
+        yield "forward", self.forward.program
+        for stage, _ in self.backwards.values():
+            yield "backward", stage.program
 
     def _holding(self, memories: Iterable[Value]) -> list[int]:
         """The inputs and outputs that the caller could change these through."""

@@ -23,11 +23,13 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from shardlang import _torch
 from shardlang.core.errors import EagerOnlyError, NeedsDataError, ShardingError, needs_data, user_line
+from shardlang.core.layout import Layout
 from shardlang.graph.program import Apply, Program, Scope, Value, results_of
 from shardlang.graph.recording import Scopes
-from shardlang.jit import trees
+from shardlang.jit import buffers, trees
 from shardlang.jit.aliases import Aliases, View
 from shardlang.jit.captures import Captures
+from shardlang.jit.holders import Change, Holders
 from shardlang.jit.masks import DropMasks
 from shardlang.rules.call import dense_stride, leaves_of, substitute
 from shardlang.rules.schemas import functional_twin, is_view, out_names, written_leaves
@@ -77,7 +79,7 @@ class Trace:
     rewritten: Mapping[int, int]  # the inputs that it writes to in autograd's sight, and the outputs that they become
     views: tuple[View, ...]
     read_inside: tuple[int, ...]  # the tensors whose gradients flow on inside the function, where no hook can see them
-    skeleton: trees.Skeleton  # of what it returns, and then of the values that it assigns
+    skeleton: trees.Skeleton  # of what it returns, the values that it assigns, and its changes to its arguments
     places: tuple[int, ...]  # for each tensor in the skeleton, its place among the call's tensors
     assigned: tuple[tuple[Any, Any], ...]  # the home and the key of each such value
 
@@ -118,23 +120,28 @@ class Trace:
         """If so, a tensor's shape may differ from that of the value which it was made as."""
         return any(torch.Tag.inplace_view in getattr(step.op, "tags", ()) for step in self.joint.body)
 
-    def first_difference(self, other: Trace) -> str | None:
-        """The first op, and its line, in which two traces differ; None if they do the same."""
-        pairs = itertools.zip_longest(self._lines(), other._lines(), fillvalue=("nothing", ""))
-        for (own, line), (others, _) in pairs:
-            if own != others:
-                return f"{own}{f' at {line}' if line else ''}\n  in the place of {others}"
-        return None
-
-    def _lines(self) -> Iterator[tuple[str, str]]:
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """All that it does as text, with the user's lines."""
         numbers = self.joint.numbers()
         for step in self.joint.body:
             args, kwargs = step.arguments([f"v{numbers[value]}{list(value.meta.shape)}" for value in step.reads])
             text = repr(substitute((args, kwargs), torch.Tensor, checks.checksum))
             yield f"{step.op}{_ADDRESS.sub('', text)}", step.scope.line
         views = [(view.source, [step.other_arguments for step, _ in view.steps]) for view in self.views]
-        constants = _ADDRESS.sub("", repr(list(trees.constants(self.skeleton))))
+        constants = constants_text(self.skeleton)
         yield f"returning {[numbers[value] for value in self.joint.outputs]} {views} {self.places} {constants}", ""
+
+
+def constants_text(skeleton: trees.Skeleton) -> str:
+    return _ADDRESS.sub("", repr(list(trees.constants(skeleton))))
+
+
+def first_difference(own: Iterable[tuple[str, str]], others: Iterable[tuple[str, str]]) -> str | None:
+    """The first op, and its line, in which the `lines` of two traces differ; None if they do the same."""
+    for (text, line), (other, _) in itertools.zip_longest(own, others, fillvalue=("nothing", "")):
+        if text != other:
+            return f"{text}{f' at {line}' if line else ''}\n  in the place of {other}"
+    return None
 
 
 def trace(
@@ -147,16 +154,25 @@ def trace(
 
     Its effects on Python's state stay, unless this raises.
     """
-    tracer = _Tracer(describe, drop_masks=True)
+    return trace_with(functools.partial(Tracer, describe), fn, args, kwargs)
+
+
+def trace_with(make_tracer: Callable[..., Tracer], fn: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    tracer = make_tracer(True, {})
     try:
         try:
-            return tracer.run(fn, args, kwargs)
+            traced = tracer.run(fn, args, kwargs)
         except (RuntimeError, EagerOnlyError):
             # Without its mask, attention saves other tensors, and autograd may object: to a later write to the keys,
             # or to a checkpoint whose second run could not see where the mask came from.
             if not tracer.masks.dropped:
                 raise
-        return _Tracer(describe, drop_masks=False).run(fn, args, kwargs)
+            tracer = make_tracer(False, {})
+            traced = tracer.run(fn, args, kwargs)
+        if not tracer.buffers.better:
+            return traced
+        traced.captures.undo_effects()
+        return make_tracer(tracer.masks.dropped, tracer.buffers.better).run(fn, args, kwargs)
     except (*_torch.NEEDS_DATA, NeedsDataError) as error:
         what = error.what if isinstance(error, NeedsDataError) else getattr(error, "func", "an op")
         raise untraceable(f"{what} needs the data", "Use torch.where, or jit the parts around it.", error) from error
@@ -166,10 +182,18 @@ def untraceable(problem: str, advice: str, error: BaseException | None = None) -
     return ShardingError(f"jit cannot trace {user_line(error)}: {problem}.\n  {advice}")
 
 
+class TrainingStepError(ShardingError):
+    """The function calls `backward()` or uses `.grad`, so it is not one forward pass. `step_tracing` can trace it."""
+
+
+def _trains(what: str) -> TrainingStepError:
+    return TrainingStepError(str(untraceable(f"the function {what}", "Return the loss, and leave that to the caller.")))
+
+
 class _Mode(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, tracer: _Tracer) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
 
@@ -193,21 +217,27 @@ def _run(op: Any, args: tuple, kwargs: dict) -> Any:
 
 
 class _Attributes(TorchFunctionMode):
-    """Stops what would change a stand-in, and so never reach the real tensor: its gradient, its data or its hooks."""
+    """Catches what would change a stand-in, and so never reach the real tensor: its gradient, data or hooks."""
 
-    def __init__(self, tracer: _Tracer) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
 
     def __torch_function__(self, fn: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         attribute = getattr(fn, "__self__", None)
         if attribute is torch.Tensor.grad and not self.tracer.busy:
-            raise needs_data(".grad", ": a traced function cannot use it")
+            if fn.__name__ == "__get__":
+                return self.tracer.read_gradient(args[0])
+            return self.tracer.write_gradient(args[0], args[1] if fn.__name__ == "__set__" else None)
+        if fn in (torch.Tensor.backward, torch.autograd.backward) and not self.tracer.busy:
+            return self.tracer.backward(*args, **kwargs or {})
         if attribute is torch.Tensor.data and fn.__name__ == "__set__" and not self.tracer.busy:
             raise needs_data("setting .data", ": in a traced function, use copy_")
         if fn in _HOOKING and any(args[0] is row.stand_in for row in self.tracer.inputs.values()):
             raise EagerOnlyError(f"it sets a hook on an input, at {user_line()}")
         result = fn(*args, **kwargs or {})
+        if fn in buffers.FACTORIES and self.tracer.is_traced(result) and not self.tracer.busy:
+            result = self.tracer.buffers.made(result)
         only_asks = getattr(fn, "__name__", "") == "__get__" and not isinstance(result, torch.Tensor)
         if self.tracer.in_transform and not self.tracer.busy and not only_asks:
             for tensor in leaves_of((args, kwargs), torch.Tensor):
@@ -236,26 +266,29 @@ class _Input(NamedTuple):
     history: Any  # the stand-in's first `grad_fn`
 
 
-class _Tracer(observers.Observer):
+class Tracer(observers.Observer):
     """Aten ops reach `call` through a dispatch mode, and shardlang's own through the observer's hook."""
 
     traces = True
 
-    def __init__(self, describe: Callable[[torch.Tensor], AbstractValue], drop_masks: bool) -> None:
+    def __init__(
+        self, describe: Callable[[torch.Tensor], AbstractValue], drop_masks: bool, buffer_layouts: Mapping[int, Layout]
+    ) -> None:
         self.scopes, self.describe = Scopes(), describe
         self.body: list[Apply] = []
         self.values: dict[int, tuple[torch.Tensor, Value]] = {}  # by a traced tensor's id, it and its latest value
         self.tensors: dict[Value, torch.Tensor] = {}
         self.inputs: dict[int, _Input] = {}  # by the real tensor's id
         self.fixed: dict[int, _Input] = {}
-        self.captures = Captures(self.stand_in)
+        self.captures = Captures(self.stand_in, self.takes_over)
+        self.buffers = buffers.Buffers(buffer_layouts)
         self.masks = DropMasks(self.body, self.values if drop_masks else {})
         self.busy = self.in_backward = False
         self.outer_node, self.in_transform = _torch.backward_node(), _torch.in_transform()
         self.keys: list[int] = []
         self.plain_keys: set[int] = set()
 
-    def run(self, fn: Callable[..., Any], args: tuple, kwargs: dict) -> Trace:
+    def run(self, fn: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         given, skeleton = trees.flatten((args, kwargs))
         metas = [self.describe(tensor) for tensor in given]  # this may refresh a view, which takes data
         roots = (fn, *trees.constants(skeleton), *_torch.global_module_hooks())
@@ -265,6 +298,7 @@ class _Tracer(observers.Observer):
                 torch.default_generator.manual_seed(_SEED)
                 stand_ins = [self.stand_in(tensor, f"input {i}", metas[i]) for i, tensor in enumerate(given)]
                 arguments = trees.unflatten(skeleton, stand_ins)
+                holders = Holders(arguments)
                 with (
                     self.captures.following(roots),
                     self.scopes.following(),
@@ -273,18 +307,33 @@ class _Tracer(observers.Observer):
                     _Mode(self),
                 ):
                     result = fn(*arguments[0], **arguments[1])
+                    with self._aside():
+                        changes = holders.take_changes()
                     self._check(arguments, stand_ins, skeleton)
-                    traced = self._finish(result)
+                    traced = self._finish(*self._results(result, changes, holders))
             return traced
         finally:
             self.captures.finish(self.is_traced, self.wraps_traced)
             if traced is None:
                 self.captures.undo_effects()
-            for tensor, _ in self.values.values():
+            for tensor in self.tensors.values():
                 mark_escaped(tensor)
 
     def is_traced(self, value: Any) -> bool:
         return id(value) in self.values
+
+    def takes_over(self, value: Any) -> bool:
+        """Whether the tracer itself answers for an object that the function can reach."""
+        return False
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        raise _trains("calls backward()")
+
+    def read_gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        raise _trains("reads .grad")
+
+    def write_gradient(self, tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+        raise _trains("sets .grad")
 
     def wraps_traced(self, value: Any) -> bool:
         """Whether it is a traced tensor, or a wrapper of `torch.func` around one."""
@@ -313,7 +362,7 @@ class _Tracer(observers.Observer):
             return proceed(op, args, kwargs)
         node = None if self.in_backward or not isinstance(op, _torch.OpOverload) else _torch.backward_node()
         if hasattr(node, "variable") and node is not self.outer_node:  # the node that sets a leaf's .grad
-            raise untraceable("the function calls backward()", "Return the loss, and call backward() on that.")
+            raise untraceable("it calls backward() out of jit's sight", "Call loss.backward() in the function itself.")
         if op is torch.ops.aten.lift_fresh.default:  # `torch.tensor(data)`, whose data the program keeps
             call, operands = LocalCall(torch.ops.aten.lift_fresh_copy.default, tuple(args)), []
         else:
@@ -387,14 +436,10 @@ class _Tracer(observers.Observer):
     def _check(self, arguments: Any, stand_ins: list[torch.Tensor], skeleton: trees.Skeleton) -> None:
         now, shape = trees.flatten(arguments)
         if shape != skeleton or any(map(operator.is_not, now, stand_ins)):
-            raise untraceable("the function changes what an argument holds, such as a cache", "Return the new value.")
+            raise EagerOnlyError("it changes an argument that is not a list, a dict or an ordinary object")
         if torch.initial_seed() != _SEED:
             raise untraceable("the function seeds the random generator", "Seed it before the call.")
-        given = {row.value for row in (*self.inputs.values(), *self.fixed.values())}
-        for step in self.body:
-            reshapes = torch.Tag.inplace_view in getattr(step.op, "tags", ())
-            if reshapes and (step.reads[0].memory in given or _torch.aten_name(step.op) == "set_"):
-                raise EagerOnlyError(f"it changes a tensor's shape or storage in place, at {step.scope.line}")
+        self._check_reshapes()
         for row in self.inputs.values():
             tensor = row.stand_in
             unfrozen_or_frozen = tensor.is_leaf and tensor.requires_grad != row.real.requires_grad
@@ -405,18 +450,34 @@ class _Tracer(observers.Observer):
                 row.real.detach_()  # the history is the trace's
                 raise EagerOnlyError("it writes a differentiable value to a tensor that it was not given")
 
-    def _finish(self, result: Any) -> Trace:
+    def _check_reshapes(self) -> None:
+        made = {value for step in self.body for value in step.makes}
+        for step in self.body:
+            reshapes = torch.Tag.inplace_view in getattr(step.op, "tags", ())
+            if reshapes and (step.reads[0].memory not in made or _torch.aten_name(step.op) == "set_"):
+                raise EagerOnlyError(f"it changes a tensor's shape or storage in place, at {step.scope.line}")
+
+    def _results(
+        self, result: Any, changes: list[Change], holders: Holders
+    ) -> tuple[list[torch.Tensor], trees.Skeleton, tuple[tuple[Any, Any], ...]]:
+        """The tensors that the caller gets, `Trace.skeleton` and `Trace.assigned`."""
         with self._aside():
             assigned = self.captures.assignments(self.is_traced)
-        returned, skeleton = trees.flatten((result, [value for _, _, value in assigned]))
-        returned = list(map(self._traced, returned))
+        kept = [tensor for tensor in trees.flatten(changes, holders.items)[0] if self.is_traced(tensor)]
+        self.buffers.find_better(self.body, {self._value(tensor).memory for tensor in kept}, self._value)
+        returned, skeleton = trees.flatten((result, [value for _, _, value in assigned], changes), holders.items)
+        return list(map(self._traced, returned)), skeleton, tuple((home, key) for home, key, _ in assigned)
+
+    def _finish(self, returned: list[torch.Tensor], skeleton: trees.Skeleton, assigned: tuple) -> Any:
         inputs = [*self.inputs.values(), *self.fixed.values()]
         rewritten = [i for i, row in enumerate(inputs) if row.stand_in.grad_fn is not row.history]
-        outputs, views = self._outputs_and_views(returned, inputs, rewritten)
+        outputs, views = Aliases(self.body, self.tensors).outputs_and_views(
+            self.values, [row.value for row in inputs], returned, [inputs[i].stand_in for i in rewritten]
+        )
         tensors = [*(row.stand_in for row in inputs), *outputs, *(tensor for tensor, _ in views)]
         places = {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
         output_values = tuple(map(self._value, outputs))
-        reached = _reached_from(outputs)
+        reached = reached_from(outputs)
         hooked = [i for i, output in enumerate(outputs) if _torch.count_hooks(output)]
         inner = [i for i, output in enumerate(outputs) if reached.get(output.grad_fn, set()) - {i} and i not in hooked]
         read_inside = [places[id(outputs[i])] for i in inner + hooked]
@@ -428,7 +489,7 @@ class _Tracer(observers.Observer):
         if len(inputs) != len(self.inputs) + len(self.fixed):
             raise untraceable("its backward pass reads a tensor that its forward pass does not", "Pass it in.")
         gradients = (*grads.values(), *inner_grads.values())
-        body = self.masks.without_repeats({*output_values, *gradients})
+        body = self.masks.without_repeats({*output_values, *gradients}, self.body)
         by_leaf = {id(node.variable): found for node, found in reached.items() if hasattr(node, "variable")}
         return Trace(
             Program(tuple(row.value for row in inputs), tuple(s for s in body if not s.backward), output_values),
@@ -445,34 +506,16 @@ class _Tracer(observers.Observer):
             read_inside=tuple(read_inside),
             skeleton=skeleton,
             places=tuple(places[id(tensor)] for tensor in returned),
-            assigned=tuple((home, key) for home, key, _ in assigned),
+            assigned=assigned,
         )
 
-    def _outputs_and_views(
-        self, returned: list[torch.Tensor], inputs: list[_Input], rewritten: list[int]
-    ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, View]]]:
-        """The tensors that the program returns, with the `rewritten` inputs last; and the results taken from them."""
-        aliases, given = Aliases(self.body, self.tensors), [row.stand_in for row in inputs]
-        sharing: dict[Value, dict[int, torch.Tensor]] = collections.defaultdict(dict)
-        for tensor in returned:
-            if aliases.has_hooked_view(self._value(tensor)):
-                raise EagerOnlyError("it sets a hook on a view that it returns")
-            sharing[aliases.owner(self._value(tensor))][id(tensor)] = tensor
-        outputs: list[torch.Tensor] = []
-        for owner, tensors in sharing.items():
-            if not any(owner is row.value for row in inputs):
-                outputs += tensors.values() if len(tensors) == 1 else [self.tensors[owner]]
-        outputs += [given[i] for i in rewritten]
-        places = {id(tensor): place for place, tensor in reversed(list(enumerate(given + outputs)))}
-        views, wanted = list[tuple[torch.Tensor, View]](), set(map(id, returned)) - places.keys()
-        for tensor, value in list(self.values.values()):  # in the order of making, since one may be a view of another
-            if id(tensor) in wanted:
-                views.append((tensor, aliases.view(value, places)))
-                places[id(tensor)] = len(given) + len(outputs) + len(views) - 1
-        return outputs, views
-
     def _backward(
-        self, outputs: list[Any], leaves: dict[int, torch.Tensor], inner: list[int], nodes: Iterable[Any]
+        self,
+        outputs: list[Any],
+        leaves: dict[int, torch.Tensor],
+        inner: list[int],
+        nodes: Iterable[Any],
+        retain_graph: bool = False,
     ) -> tuple[dict[int, Value], dict[int, Value], dict[int, Value]]:
         """The gradients that arrive, by output; those of the inputs' `leaves`; and those of the `inner` outputs."""
         live = {i: output for i, output in enumerate(outputs) if output.requires_grad}
@@ -489,7 +532,7 @@ class _Tracer(observers.Observer):
         try:
             with _torch.without_autocast():
                 wanted = [*leaves.values(), *(outputs[i] for i in inner)]
-                found = _torch.grad_under_modes([*live.values()], wanted, tangents)
+                found = _torch.grad_under_modes([*live.values()], wanted, tangents, retain_graph)
         except _torch.NEEDS_DATA:
             raise
         except RuntimeError as error:  # the caller may never differentiate the result that it comes from
@@ -498,7 +541,7 @@ class _Tracer(observers.Observer):
         return given, grads, dict(zip(inner, map(self._value, found[len(leaves) :]), strict=True))
 
 
-def _reached_from(outputs: list[torch.Tensor]) -> dict[Any, set[int]]:
+def reached_from(outputs: list[torch.Tensor]) -> dict[Any, set[int]]:
     """For each node of autograd's graph, the outputs that lead to it. Late nodes go first, so most are visited once."""
     reached: dict[Any, set[int]] = collections.defaultdict(set)
     waiting: list[tuple[int, int, Any]] = []

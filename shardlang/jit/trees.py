@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
@@ -18,7 +20,7 @@ class Skeleton(NamedTuple):
     """All of a value but its tensors. It compares by value."""
 
     tree: Any  # PyTorch's description of the containers
-    leaves: tuple[_Constant | _Object | None, ...]  # None stands for a tensor
+    leaves: tuple[_Constant | _Object | _Known | None, ...]  # None stands for a tensor
 
 
 class _Constant(NamedTuple):
@@ -32,25 +34,46 @@ class _Object(NamedTuple):
     attributes: Skeleton
 
 
-def flatten(value: Any) -> tuple[list[torch.Tensor], Skeleton]:
+class _Known(NamedTuple):
+    """An object that the caller has, such as an argument that is also a result."""
+
+    number: int
+
+
+def flatten(value: Any, known: Sequence[Any] = ()) -> tuple[list[torch.Tensor], Skeleton]:
+    """It does not look into the `known` objects. `unflatten` is given others for their places."""
     tensors: list[torch.Tensor] = []
     try:
-        return tensors, _skeleton(value, tensors, MAX_DEPTH)
+        return tensors, _skeleton(value, tensors, MAX_DEPTH, {id(item): i for i, item in enumerate(known)})
     except RecursionError:
         raise ShardingError(
             f"jit cannot look more than {MAX_DEPTH} levels into an argument or a result: pass its tensors"
         ) from None
 
 
-def unflatten(skeleton: Skeleton, tensors: Iterable[Any]) -> Any:
+def unflatten(skeleton: Skeleton, tensors: Iterable[Any], known: Sequence[Any] = ()) -> Any:
     remaining, built = iter(tensors), []
     for leaf in skeleton.leaves:
-        if isinstance(leaf, _Object):
+        if leaf is None:
+            built.append(next(remaining))
+        elif isinstance(leaf, _Object):
             built.append(leaf.kind.__new__(leaf.kind))
-            vars(built[-1]).update(unflatten(leaf.attributes, remaining))
+            vars(built[-1]).update(unflatten(leaf.attributes, remaining, known))
         else:
-            built.append(next(remaining) if leaf is None else leaf.value)
+            built.append(known[leaf.number] if isinstance(leaf, _Known) else leaf.value)
     return _torch.tree_unflatten(built, skeleton.tree)
+
+
+def has_known(skeleton: Skeleton) -> bool:
+    inner = [leaf.attributes for leaf in skeleton.leaves if isinstance(leaf, _Object)]
+    return any(isinstance(leaf, _Known) for leaf in skeleton.leaves) or any(map(has_known, inner))
+
+
+def is_object(value: Any) -> bool:
+    """Whether it is all in its attributes, so that it can be made again from them."""
+    kind = type(value)
+    ordinary = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+    return ordinary and hasattr(value, "__dict__") and not _is_given_by_identity(value)
 
 
 def constants(skeleton: Skeleton) -> Iterator[Any]:
@@ -58,7 +81,7 @@ def constants(skeleton: Skeleton) -> Iterator[Any]:
     for leaf in skeleton.leaves:
         if isinstance(leaf, _Object):
             yield from constants(leaf.attributes)
-        elif leaf is not None:
+        elif isinstance(leaf, _Constant):
             yield leaf.value
 
 
@@ -71,22 +94,27 @@ def paths(skeleton: Skeleton) -> Iterator[str]:
             yield ".".join(path)
 
 
-def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int) -> Skeleton:
+def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int, known: Mapping[int, int]) -> Skeleton:
     if not depth:
         raise RecursionError
-    found, tree = _torch.tree_flatten(value)
-    leaves: list[_Constant | _Object | None] = []
+    found, tree = _torch.tree_flatten(value, (lambda item: id(item) in known) if known else None)
+    leaves: list[_Constant | _Object | _Known | None] = []
     for leaf in found:
         kind = type(leaf)
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
             leaves.append(None)
-        elif hasattr(leaf, "__dict__") and not callable(leaf) and _is_ordinary(kind):
-            leaves.append(_Object(kind, _skeleton(vars(leaf), tensors, depth - 1)))
+        elif id(leaf) in known:
+            leaves.append(_Known(known[id(leaf)]))
+        elif is_object(leaf):
+            leaves.append(_Object(kind, _skeleton(vars(leaf), tensors, depth - 1, known)))
+        elif _is_given_by_identity(leaf):
+            leaves.append(_Constant(leaf, object, ""))
         else:
             leaves.append(_Constant(leaf, kind, repr(leaf) if kind is float else ""))
     return Skeleton(tree, tuple(leaves))
 
 
-def _is_ordinary(kind: type) -> bool:
-    return kind.__new__ is object.__new__ or kind is types.SimpleNamespace
+def _is_given_by_identity(value: Any) -> bool:
+    """An optimizer or a schedule is called, as a module is, so a copy would not do."""
+    return callable(value) or isinstance(value, Optimizer | LRScheduler)

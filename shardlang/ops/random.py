@@ -19,7 +19,7 @@ from shardlang.ops.indexing import to_global
 from shardlang.rules.call import dense_stride
 from shardlang.rules.table import implements
 from shardlang.tensor.actions import Argument, LocalCall, Task, compute
-from shardlang.tensor.random_keys import draw_key
+from shardlang.tensor.random_keys import draw_key, key_tensor
 from shardlang.tensor.sharded import ShardedTensor
 from shardlang.tensor.write_through import current, record_write, view_in_layout
 
@@ -46,9 +46,14 @@ def _mix(counter: Tensor) -> Tensor:
     return counter
 
 
-def _fill_shard(shard: Tensor, key: int, layout: Layout, position: int, transform: Transform) -> None:
+def _fill_shard(shard: Tensor, key: int | Tensor, layout: Layout, position: int, transform: Transform) -> None:
     holdings, strides = layout.holdings(position), dense_stride(layout.shape)
     block = _CPU_BLOCK if shard.is_cpu else _GPU_BLOCK
+    if _torch.is_faking():  # for a compiler, which needs no scratch memory
+        block = shard.numel()
+    # A key is not negative, so `zero` is 0. A compiler cannot know that, and so does not take the products below,
+    # which overflow on purpose, for arithmetic on indices.
+    zero = key >> 63
 
     def fill(part: Tensor, starts: tuple[int, ...]) -> None:
         if part.numel() > block:
@@ -57,10 +62,10 @@ def _fill_shard(shard: Tensor, key: int, layout: Layout, position: int, transfor
             for i, piece in enumerate(part.split(step, dim)):
                 fill(piece, (*starts[:dim], starts[dim] + i * step, *starts[dim + 1 :]))
             return
-        counter = torch.full((), key, dtype=torch.int64, device=shard.device)
+        counter = key.clone() if isinstance(key, Tensor) else key_tensor(key, shard.device)
         for holding, stride, start, size in zip(holdings, strides, starts, part.shape, strict=True):
             index = to_global(holding, torch.arange(start, start + size, device=shard.device))
-            counter = counter.unsqueeze(-1) + index * _signed(stride * _GAMMA)
+            counter = counter.unsqueeze(-1) + index * (zero + _signed(stride * _GAMMA))
         part.copy_(transform(_mix(counter)))
 
     if not shard.is_meta:

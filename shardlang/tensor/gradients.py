@@ -20,7 +20,6 @@ import attrs
 import torch
 
 from shardlang import _torch
-from shardlang.core.errors import needs_data
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
@@ -115,7 +114,7 @@ class GradientReducer:
                 alike[0].add_(tensor)
             else:
                 gradient.unreduced.append(tensor)
-            if not _torch.thread_cell(_DEFERRING)[0]:
+            if not is_deferring():
                 self._enqueue(gradient)
                 self._wait_after_backward()
 
@@ -198,22 +197,41 @@ def defer_gradients() -> Iterator[None]:
 
     The next backward pass outside it reduces the sum. So does reading `.grad`.
     """
-    with _torch.in_thread_cell(_DEFERRING, True):
+    with deferring(True):
         yield
+
+
+def deferring(on: bool) -> contextlib.AbstractContextManager:
+    """A block inside `defer_gradients`, or outside it."""
+    return _torch.in_thread_cell(_DEFERRING, on)
+
+
+def is_deferring() -> bool:
+    return bool(_torch.thread_cell(_DEFERRING)[0])
+
+
+def has_gradient(tensor: torch.Tensor) -> bool:
+    """Whether `.grad` is not None. Unlike reading it, this sends nothing."""
+    gradient = getattr(tensor, "_gradient", None)
+    if gradient is not None and (gradient.total is not None or gradient.queued or gradient.unreduced):
+        return True
+    with _torch.without_function_modes():
+        return _pytorch_grad.__get__(tensor) is not None
 
 
 def track(leaf: ShardedTensor) -> None:
     """From now on, the reducer handles this tensor's gradient, if it is a leaf that needs one."""
     if leaf.requires_grad and leaf.is_leaf:
         if leaf._gradient is None:
-            leaf._gradient = Gradient(_pytorch_grad.__get__(leaf))
-            _pytorch_grad.__set__(leaf, None)
+            with _torch.without_function_modes():
+                leaf._gradient = Gradient(_pytorch_grad.__get__(leaf))
+                _pytorch_grad.__set__(leaf, None)
         _torch.set_accumulate_hook(leaf, _collect)
 
 
 def read(tensor: ShardedTensor) -> torch.Tensor | None:
     if observers.tracing():
-        raise needs_data(".grad", ": a traced function cannot read it")
+        return observers.tracer().read_gradient(tensor)
     gradient = tensor._gradient
     if gradient is None:  # such as a tensor with `retain_grad`
         grad = _pytorch_grad.__get__(tensor)
@@ -229,7 +247,7 @@ def read(tensor: ShardedTensor) -> torch.Tensor | None:
 
 def write(tensor: ShardedTensor, grad: torch.Tensor | None) -> None:
     if observers.REGISTRY.count and observers.tracing():
-        raise needs_data(".grad", ": a traced function cannot set it")
+        return observers.tracer().write_gradient(tensor, grad)
     _pytorch_grad.__set__(tensor, grad)  # PyTorch checks its shape, dtype and device
     if grad is not None and not _is_in_layout(tensor, grad):
         grad = _in_layout(tensor, grad) if grad.requires_grad else _view_in_layout(tensor, grad)

@@ -154,5 +154,10 @@ def phase() -> Phase:
     return Phase.RECOMPUTE if reentrant or _torch.saving_is_hooked() else Phase.BACKWARD
 
 
+def tracer() -> Any:
+    """The observer that is making a graph, if there is one. It answers for every `.grad`."""
+    return next((observer for observer in active() if observer.traces), None)
+
+
 def tracing() -> bool:
-    return bool(REGISTRY.count) and any(observer.traces for observer in active())
+    return bool(REGISTRY.count) and tracer() is not None

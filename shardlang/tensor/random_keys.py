@@ -35,6 +35,10 @@ def draw_key(meta: TensorMeta, generator: torch.Generator | None = None, steady:
     return drawn
 
 
+def key_tensor(key: int, device: torch.device) -> torch.Tensor:
+    return torch.full((), key, dtype=torch.int64, device=device)
+
+
 def is_random(call: Call) -> bool:
     tagged = torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ())
     return tagged and call.get("dropout_p") != 0

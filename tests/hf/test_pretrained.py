@@ -5,7 +5,6 @@ from pathlib import Path
 import models
 import pytest
 import safetensors.torch
-import torch
 import transformers
 from helpers import exact, same
 

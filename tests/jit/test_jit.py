@@ -219,7 +219,6 @@ def test_a_write_to_a_saved_result_is_caught():
         lambda x: x.full().sum().item(),
         lambda x: x.tolist(),
         lambda x: x.local,
-        pytest.param(lambda x: x.sum().backward(), marks=pytest.mark.skipif(DEVICE == "away", reason="would abort")),
     ],
 )
 def test_what_cannot_be_traced_is_explained(fn):

@@ -187,7 +187,7 @@ def test_a_counter_that_changes_the_result_is_followed():
     assert [scaled(sl.ones((), "", MESH)).item() for _ in range(3)] == [1, 2, 3]
 
 
-def test_an_effect_is_done_or_refused():
+def test_an_effect_is_done():
     model, x = sl.shard_module(nn.Sequential(nn.Linear(3, 3), nn.Dropout()), {}, MESH), torch.ones(4, 3)
     evaluate = sl.jit(lambda x: model.eval()(x))
     for _ in range(2):
@@ -195,8 +195,9 @@ def test_an_effect_is_done_or_refused():
         same(evaluate(x), model[0](x))
         assert not model.training
     for weight in (model[0].weight, torch.ones(3, requires_grad=True)):
-        with pytest.raises(sl.ShardingError, match="grad"):
-            sl.jit(lambda weight: setattr(weight, "grad", None))(weight)
+        weight.sum().backward()
+        sl.jit(lambda weight: setattr(weight, "grad", None))(weight)
+        assert weight.grad is None
 
 
 def test_a_tensor_kept_in_a_dict_gets_its_data():

@@ -1,0 +1,236 @@
+"""A whole training step under `jit`, and a decoding step, give what plain PyTorch does."""
+
+import copy
+import types
+import warnings
+
+import models
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import gradients, same
+from placement import DEVICE
+from test_models import shard_batch, specs_for
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+import shardlang as sl
+
+pytestmark = pytest.mark.filterwarnings("error::shardlang.FallbackWarning")
+MESH = sl.Mesh((2, 2))
+SPECS = {"0.weight": "S10R", "0.bias": "S1", "3.weight": "S0S1"}
+
+
+def loss_of(run, x):
+    return (run.model(x) - x[:, :3]).square().mean()
+
+
+def usual(run, x):
+    loss = loss_of(run, x)
+    loss.backward()
+    norm = nn.utils.clip_grad_norm_(run.model.parameters(), 0.5)
+    run.optimizer.step()
+    run.schedule.step()
+    run.optimizer.zero_grad()
+    return loss, norm
+
+
+def zeroing_first(run, x):
+    run.model.zero_grad()
+    out = run.model(x)
+    out.square().sum().backward()
+    nn.utils.clip_grad_value_(run.optimizer.param_groups[0]["params"], 0.3)
+    run.optimizer.step()
+    return {"out": out[1:], "largest": out.detach().max(), "grad": run.model[0].bias.grad}
+
+
+def zeroing_in_between(run, x):
+    loss = loss_of(run, x)
+    run.optimizer.zero_grad(set_to_none=False)
+    torch.autograd.backward([loss], [torch.full_like(loss, 2.0)])
+    run.optimizer.step()
+    return loss.detach()
+
+
+def accumulating(run, x):
+    total = 0
+    for i, part in enumerate(x.chunk(3)):
+        with sl.defer_gradients() if i < 2 else torch.enable_grad():
+            loss = loss_of(run, part) / 3
+            loss.backward()
+        total += loss
+        run.seen += loss.detach()
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+    return total
+
+
+def updating_by_hand(run, x):
+    checkpoint(run.model[2:], run.model[:2](x), use_reentrant=False).sin().sum().backward()
+    with torch.no_grad():
+        for parameter in run.model.parameters():
+            parameter.grad *= 0.5
+            parameter -= 0.1 * parameter.grad
+            parameter.grad = None
+        return run.model(x)
+
+
+def two_passes_over_one_graph(run, x):
+    hidden = run.model[:3](x)
+    run.optimizer.zero_grad()
+    run.model[3](hidden.detach()).square().mean().backward()
+    run.optimizer.step()
+    run.optimizer.zero_grad()
+    hidden.sum().backward(retain_graph=True, inputs=[run.model[0].weight])
+    run.model[3](hidden).sum().backward()
+
+
+def setting_the_rate(run, x):
+    for group in run.optimizer.param_groups:
+        group["lr"] = 0.03
+    run.model(x).backward(x[:, :3])
+    run.model[0].bias.grad = torch.ones(5).double() * x.mean()
+    run.optimizer.step()
+    run.optimizer.param_groups[0]["lr"] = 0.0
+
+
+def with_a_gradient_penalty(run, x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(run.model(x).sum(), x, create_graph=True)
+    slope.square().sum().backward(inputs=list(run.model.parameters()))
+    run.optimizer.step()
+
+
+def counting(run, x):
+    loss_of(run, x).backward()
+    run.calls += 1
+    if run.calls % 3 == 0:
+        run.optimizer.step()
+
+
+def reading_the_rate(run, x):
+    usual(run, x)
+    return torch.tensor(run.schedule.get_last_lr())
+
+
+def with_a_closure(run, x):
+    run.optimizer.step(lambda: loss_of(run, x).backward())
+
+
+def leaving_a_graph(run, x):
+    loss_of(run, x).backward()
+    return torch.ones(()) * run.model(x).sum()
+
+
+def compare(step, mesh=MESH, make=torch.optim.AdamW, **options):
+    layers = nn.Linear(4, 5), nn.Tanh(), nn.BatchNorm1d(5), nn.Linear(5, 3)
+    if step is updating_by_hand:
+        layers = layers[0], nn.BatchNorm1d(5), layers[1], layers[3]
+    plain, batches, found = nn.Sequential(*layers).double(), torch.randn(4, 9, 4).double(), []
+    for model in (sl.shard_module(copy.deepcopy(plain), SPECS, mesh), plain):
+        optimizer = make(model.parameters(), 0.05)
+        schedule = lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (n + 1))
+        run = types.SimpleNamespace(model=model, optimizer=optimizer, schedule=schedule, calls=0)
+        run.seen = torch.zeros(()).double()
+        call, inputs = lambda x, run=run: step(run, x), batches
+        if model is not plain:
+            call = jitted = sl.jit(call, **options)
+            inputs = [sl.shard(x, "S0R", mesh) for x in batches]
+        results = [copy_of(call(x)) for x in inputs]
+        found.append((results, model.state_dict(), gradients(model), run.seen, schedule.get_last_lr()))
+    same(*found, rtol=1e-5, atol=1e-6)
+    return jitted
+
+
+def copy_of(result):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), result)
+
+
+STEPS = [usual, zeroing_first, zeroing_in_between, accumulating, updating_by_hand, two_passes_over_one_graph]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize("step", [*STEPS, setting_the_rate, with_a_gradient_penalty])
+def test_a_step_is_traced_once(step):
+    assert compare(step).traces == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (counting, "counts its calls in 'calls'"),
+        (reading_the_rate, "get_last_lr"),
+        (with_a_closure, "closure"),
+        (leaving_a_graph, "a graph to differentiate"),
+    ],
+)
+def test_a_step_that_no_program_can_stand_for_runs_op_by_op(step, reason):
+    with pytest.warns(sl.FallbackWarning, match=reason):
+        compare(step)
+
+
+def on_real_ranks():
+    for step in (usual, accumulating):
+        torch.manual_seed(0)
+        compare(step, sl.Mesh((2, 2), device=DEVICE))
+
+
+def test_a_step_sends_what_a_jitted_forward_pass_does_and_takes_its_optimizer_as_an_argument():
+    plain, batch, sent = models.build("llama"), models.batch("llama"), []
+
+    def step(forward, optimizer, batch):
+        (loss := forward(**batch).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    for whole in (True, False):
+        model = sl.shard_module(copy.deepcopy(plain), specs_for(plain, 1, 0), MESH)
+        run, forward = (sl.jit(step), model) if whole else (step, sl.jit(model))
+        with sl.record() as graph:
+            loss = run(forward, torch.optim.SGD(model.parameters(), 0.1), shard_batch(batch, "S0R", MESH))
+        sent.append((max(graph.received), loss, dict(model.named_parameters())))
+    expected = step(plain, torch.optim.SGD(plain.parameters(), 0.1), batch)
+    same(sent[0][1:], (expected, dict(plain.named_parameters())), rtol=1e-3, atol=1e-5)
+    assert 0 < sent[0][0] <= sent[1][0]
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_generate_runs_jitted(cache):
+    plain, ids = models.build("llama").eval(), models.batch("llama")["input_ids"][:2, :3]
+    model = sl.shard_module(copy.deepcopy(plain), specs_for(plain, 1, None), MESH)
+    model.forward = forward = sl.jit(model.forward)
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "cache_implementation": cache}
+    options |= {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True, "pad_token_id": 0}
+    found, expected = (m.generate(ids, attention_mask=torch.ones_like(ids), **options) for m in (model, plain))
+    same((found.sequences, found.logits), (expected.sequences, expected.logits), rtol=1e-3, atol=1e-5)
+    assert found.past_key_values.layers[0].keys.sharding.split_axes
+    assert forward.traces == (2 if cache == "static" else 4)
+
+
+def test_changes_to_arguments_reach_the_caller():
+    def note(x, log, state):
+        log.append(x * 2)
+        state.inner["last"] = log[-1]
+        del state.old
+        return state, log
+
+    jitted, x = sl.jit(note), sl.ones((4,), "S0", MESH)
+    for scale in (1, 2):
+        log, state = [], types.SimpleNamespace(inner={}, old=1)
+        returned = jitted(x * scale, log, state)
+        assert returned[0] is state and returned[1] is log and state.inner["last"] is log[0]
+        assert not hasattr(state, "old")
+        same(log, [torch.full((4,), 2.0 * scale)])
+    assert jitted.traces == 1
+
+
+def test_a_new_length_is_traced_only_once_it_recurs():
+    weight = torch.randn(3, 3)
+    jitted = sl.jit(lambda x: F.linear(x, weight).cumsum(0))
+    with warnings.catch_warnings(action="error"):
+        for rows, traces in [(1, 1), (2, 2), (3, 3), (4, 3), (5, 3), (6, 3), (5, 3), (5, 3), (5, 4), (5, 4), (7, 4)]:
+            x = torch.randn(rows, 3)
+            same(jitted(sl.shard(x, "S0R", MESH)), F.linear(x, weight).cumsum(0))
+            assert jitted.traces == traces
