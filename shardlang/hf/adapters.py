@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -30,7 +31,7 @@ def prepare_save(
     keys = saved_keys(model, state, options)
     ranks = coordinator_for(state.values(), f"save {len(keys)} tensors of adapters")
     gathered = {key: _on_rank(state[key], ranks.ranks[0]) for key in keys}
-    return ranks, lambda folder: write(model, folder, {**state, **gathered}, options)
+    return ranks, lambda folder: write(model, folder, gathered, options)
 
 
 def saved_keys(model: Any, state: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
@@ -51,8 +52,22 @@ def saved_keys(model: Any, state: Mapping[str, Any], options: Mapping[str, Any])
     ]
 
 
-def write(model: Any, folder: Path, state: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-    type(model).save_pretrained(model, str(folder), state_dict=dict(state), **options)
+def write(model: Any, draft: Path, state: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """`state` has plain tensors. PEFT adds to the model card, so the draft starts with that of the folder it is in."""
+    if (card := draft.parent / "README.md").is_file():
+        shutil.copy(card, draft)
+    # PEFT runs a prompt's encoder to save what it gives, so that must have the plain weights too.
+    encoder = {f"model.{key}": x for key, x in state.items() if key.startswith("prompt_encoder.")}
+    torch.func.functional_call(_Saver(model), encoder, str(draft), {"state_dict": dict(state), **options})
+
+
+class _Saver(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, folder: str, **options: Any) -> None:
+        self.model.save_pretrained(folder, **options)
 
 
 def _on_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor | None:

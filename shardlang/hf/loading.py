@@ -67,7 +67,9 @@ def from_pretrained(
         names = _tie(model, reader, info, mesh, ranks)
         if specs is None:
             specs = recipes.specs_for(model, tensor, fully_sharded, experts)
-        shard_module(model, specs, mesh, fully_sharded=fully_sharded)
+        shard_module(
+            model, specs, mesh, fully_sharded=fully_sharded, compute_dtype=compute_dtype, reduce_dtype=reduce_dtype
+        )
         materialize(model)
         state = model.state_dict(keep_vars=True)
         load_from({name: state[name] for name in names}, path, lambda _: reader, progress=_ProgressBar)

@@ -28,7 +28,7 @@ from shardlang.checkpoint.storage import TensorInfo, durable_open, reporting_wri
 from shardlang.core.errors import ShardingError
 from shardlang.hf import adapters
 
-DRAFT = ".shardlang-draft"
+DRAFT = ".shardlang-draft-"
 
 
 def save_pretrained(
@@ -52,7 +52,7 @@ def save_pretrained(
         state = flatten(model.state_dict() if state_dict is None else state_dict).values
         if adapters.has_adapters(model):
             ranks, write = adapters.prepare_save(model, state, adapter_options)
-            _write_folder(folder, ranks, write, lambda _: None, None)
+            write_folder(folder, ranks, write)
             return
         if adapter_options:
             raise TypeError(f"save_pretrained takes no {min(adapter_options)} for a model without PEFT adapters")
@@ -89,7 +89,7 @@ def save_pretrained(
                 safetensors_files.write(draft / name, writers, rows, {key: entries[key] for key in keys}, exported=True)
 
         old = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(index_name)}")
-        _write_folder(folder, ranks, write_descriptions, write_weights, old)
+        write_folder(folder, ranks, write_descriptions, write_weights, old)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -132,21 +132,22 @@ def _write_configs(model: Any, folder: Path) -> None:
         model.generation_config.save_pretrained(folder)
 
 
-def _write_folder(
+def write_folder(
     folder: Path,
     ranks: Coordinator,
     on_first: Callable[[Path], None],
-    on_all: Callable[[Path], None],
-    old_weights: re.Pattern[str] | None,
+    on_all: Callable[[Path], None] = lambda _: None,
+    old_weights: re.Pattern[str] | None = None,
 ) -> None:
     """The first rank calls `on_first`, and then all call `on_all`, with a draft folder whose files then move in."""
-    draft = folder / DRAFT
+    draft = folder / f"{DRAFT}{ranks.run_id}"
 
     def begin() -> None:
         if folder.is_file():
             raise ShardingError(f"{folder} is a file: name a folder to save to")
         with reporting_write_failure(folder):
-            shutil.rmtree(draft, ignore_errors=True)  # that of a save that was killed
+            for killed in folder.glob(f"{DRAFT}*") if old_weights else ():
+                shutil.rmtree(killed, ignore_errors=True)
             draft.mkdir(parents=True)
         on_first(draft)
 

@@ -38,6 +38,10 @@ class BaseTensor(NamedTuple):
         return Spec(tuple(_WHOLE if dim is None else entries[dim] for dim in self.dims))
 
 
+def unwrapped_name(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
 def base_tensors(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, BaseTensor]:
     """For those of `module`'s `tensors` that PEFT has renamed, copied or added."""
     found = {name: BaseTensor(_WRAPPER.sub("", name)) for name in tensors if _WRAPPER.search(name)}

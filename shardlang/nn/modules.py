@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import importlib
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -73,8 +75,22 @@ def shard_module(
     }
     if plain and source is None:
         checks.same_data(plain, checks.transport(mesh), once=False)
-    del plain
+    del plain, tensors
+    replace_tensors(module, metas, source)
+    take_over_experts(module)
+    compute_in(module, precision.compute_dtype)
+    refuse_data_parallel_wrappers()
+    if "transformers.modeling_utils" in sys.modules:  # a later layer, which only its users have to load
+        importlib.import_module("shardlang.hf.methods").install()
+    return module
+
+
+def replace_tensors(module: nn.Module, metas: Mapping[str, TensorMeta], source: int | None = None) -> None:
+    """Put a sharded copy in the place of each tensor whose first name is in `metas`."""
+    tensors = dict(named_tensors(module))
     for name, aliases in tied_names(module).items():
+        if name not in metas:
+            continue
         old = tensors[name]
         new: torch.Tensor = redistribute(old.detach(), metas[name], None if isinstance(old, ShardedTensor) else source)
         new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
@@ -85,10 +101,6 @@ def shard_module(
             path, _, attribute = alias.rpartition(".")
             setattr(module.get_submodule(path), attribute, new)
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
-    take_over_experts(module)
-    compute_in(module, precision.compute_dtype)
-    refuse_data_parallel_wrappers()
-    return module
 
 
 def _carry_gradient(old: nn.Parameter, new: Any) -> None:

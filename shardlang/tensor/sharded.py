@@ -129,6 +129,14 @@ class ShardedTensor(torch.Tensor):
         array.flags.writeable = False
         return array
 
+    def storage(self) -> Any:
+        """safetensors asks for it, when it has found no address behind `untyped_storage()`."""
+        raise ShardingError(
+            "a sharded tensor has no single storage, so safetensors cannot write it.\n"
+            "  On every rank, call shardlang.hf.save_pretrained(model, folder) or "
+            'shardlang.save(state, "name.safetensors"); or gather it with .full().'
+        )
+
     def is_pinned(self, device: Any = None) -> bool:
         return bool(self._local.shards) and all(shard.is_pinned() for shard in self._local.shards)
 
