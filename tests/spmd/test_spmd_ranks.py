@@ -102,6 +102,12 @@ def test_the_ops_that_work_along_a_split_dimension():
 
 
 @four
+def test_pretrained_models_are_loaded_and_saved():
+    if DEVICE == "cpu":
+        importlib.import_module("test_pretrained").on_real_ranks()
+
+
+@four
 def test_batches_of_each_ranks_own_rows():
     importlib.import_module("test_batches").on_real_ranks()
 
