@@ -50,8 +50,13 @@ without_modes: Any = _disable_current_modes
 _BINDINGS: dict[Any, Any] = {
     torch.ops.aten.t.default: torch.t,
     torch.ops.aten.transpose.int: torch.transpose,
+    torch.ops.aten.unsqueeze.default: torch.unsqueeze,
     torch.ops.aten.view.default: torch.Tensor.view,
+    torch.ops.aten.native_layer_norm.default: torch.native_layer_norm,
     torch.ops.aten.sum.dim_IntList: torch.sum,
+    torch.ops.aten.mul.Tensor: torch.mul,
+    torch.ops.aten.add.Tensor: torch.add,
+    torch.ops.aten.gelu.default: torch.nn.functional.gelu,
     torch.ops.aten.mm.default: torch.mm,
     torch.ops.aten.bmm.default: torch.bmm,
     torch.ops.aten.addmm.default: torch.addmm,

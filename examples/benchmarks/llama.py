@@ -114,9 +114,9 @@ def ours(compiled, tensor_parallel):
         sl.shard_module(model, sl.recipes.specs_for(model.config, tensor=0), mesh)
         ids = sl.shard(tokens(1), "RR", mesh)
     else:
-        sl.shard_module(model, sl.recipes.specs_for(model.config, fully_sharded=0), mesh)
+        sl.shard_module(model, sl.recipes.specs_for(model.config, fully_sharded=0), mesh, compute_dtype=torch.bfloat16)
         ids = sl.shard(tokens(RANKS), "S0R", mesh)
-    forward = forward_of(model, autocast=True)
+    forward = forward_of(model, autocast=tensor_parallel)
     return model, step_of(sl.jit(forward, compile=True) if compiled else forward, adamw(model)), ids
 
 

@@ -117,7 +117,8 @@ def _anchors(ends: list[int]) -> list[int]:
 
 
 def _view(site: Site, x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x.view(site.shape)
+    shape = site.shape
+    return x.view(*shape) if shape else x.view(())  # separate sizes are parsed faster
 
 
 def _view_of_nothing(site: Site, x: torch.Tensor, *_: Any) -> torch.Tensor:

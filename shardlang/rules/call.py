@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -60,13 +60,19 @@ class Result(NamedTuple):
 
 def leaves(value: Any) -> Iterator[Any]:
     """The items of nested lists, tuples and dicts, which is all the nesting that ops have."""
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    if type(value) in (list, tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
+    found: list[Any] = []
+    _add_leaves((value,), found)
+    return iter(found)
+
+
+def _add_leaves(values: Iterable[Any], found: list[Any]) -> None:
+    for value in values:
+        if type(value) in (list, tuple):
+            _add_leaves(value, found)
+        elif isinstance(value, dict):
+            _add_leaves(value.values(), found)
+        else:
+            found.append(value)
 
 
 def leaves_of(value: Any, kind: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from shardlang.core.cuts import axes_of
 from shardlang.plans.halos import ReturnHalos
 from shardlang.plans.routes import Region, Route, Transfer, size_of
 from shardlang.plans.steps import AllGather, AllReduce, AllToAll, Exchange, Pad, Plan, ReduceScatter, Step
+from shardlang.rules.call import dense_stride, same_strides
 from shardlang.runtime.buckets import start_together
 from shardlang.runtime.transport import Collective, Message, SendRecv, Shards, Transport, identity
 
@@ -61,7 +62,8 @@ class InFlightMoves:
             except StopIteration as done:
                 self._results[i] = done.value
                 del self._generators[i]
-        self._answers = start_together(self._transport, self._collective_id, requests)
+        if requests:
+            self._answers = start_together(self._transport, self._collective_id, requests)
 
 
 def _title(plan: Plan, device: str) -> str:
@@ -74,7 +76,7 @@ def _run(transport: Transport, move: Move) -> _RequestGenerator:
         shapes = map(plan.dst.local_shape, transport.positions(plan.dst.mesh))
         return into or [torch.empty(shape, dtype=plan.dst.dtype, device=device) for shape in shapes]
     if plan.communicates:  # one batch of messages cannot mix devices
-        shards = [shard.to(device) for shard in shards]
+        shards = [shard if shard.device == device else shard.to(device) for shard in shards]
     for step in plan.steps:
         last = step is plan.steps[-1]
         if isinstance(step, ReturnHalos):
@@ -87,7 +89,8 @@ def _run(transport: Transport, move: Move) -> _RequestGenerator:
         for target, shard in zip(into, shards, strict=True):
             target.copy_(shard)
         return into
-    return [shard.to(device, copy=not (plan.steps or borrow)) for shard in shards]
+    copy = not (plan.steps or borrow)
+    return [shard.to(device, copy=copy) if copy or shard.device != device else shard for shard in shards]
 
 
 class _Incoming(NamedTuple):
@@ -227,7 +230,7 @@ def _collective_exchange(transport: Transport, step: Exchange, shards: Shards) -
         rows = [_rows(step, p, shard) for p, shard in zip(positions, shards, strict=True)]
         answers = yield Collective("all_to_all", mesh, step.axes, "", rows)
     pairs = zip(positions, answers, strict=True)
-    return [_assemble(step.dst.local_shape(p), _group_transfers(step, p, sending=False), rows) for p, rows in pairs]
+    return [_from_rows(step, p, rows) for p, rows in pairs]
 
 
 def _reduce(transport: Transport, step: Step, shards: Shards) -> _RequestGenerator:
@@ -243,11 +246,7 @@ def _reduce(transport: Transport, step: Step, shards: Shards) -> _RequestGenerat
         shards = yield Collective("reduce_scatter", mesh, step.axes, reduction, shards)
     if isinstance(step, Pad) or padded:
         return shards
-    own = [_group_transfers(step, p, sending=True)[mesh.group(p, step.axes).index(p)] for p in positions]
-    return [
-        _assemble(step.dst.local_shape(p), [transfer], row[None])
-        for p, transfer, row in zip(positions, own, shards, strict=True)
-    ]
+    return [_from_own_row(step, p, row) for p, row in zip(positions, shards, strict=True)]
 
 
 def _whole_row(step: Exchange, position: int, shard: torch.Tensor) -> torch.Tensor:
@@ -266,9 +265,9 @@ def _longest_row(step: Exchange, position: int) -> int:
 
 def _rows(step: Step, position: int, shard: torch.Tensor) -> torch.Tensor:
     """A row for each rank of the group, holding its region of `shard` and then zeros."""
+    if grid := _grid(step, position, shard.stride()):
+        return grid.view(shard).contiguous().view(grid.sizes[0], -1)
     regions = [t and t.taken for t in _group_transfers(step, position, sending=True)]
-    if _in_rows(shard, regions):
-        return shard.view(len(regions), -1)
     sizes = [0 if region is None else size_of(region) for region in regions]
     rows = (shard.new_empty if min(sizes) == max(sizes) else shard.new_zeros)(len(regions), max(sizes))
     for row, region in zip(rows, regions, strict=True):
@@ -277,26 +276,78 @@ def _rows(step: Step, position: int, shard: torch.Tensor) -> torch.Tensor:
     return rows
 
 
+def _from_rows(step: Step, position: int, rows: torch.Tensor) -> torch.Tensor:
+    """The shard that the group's transfers fill, one from each row."""
+    shape, grid = step.dst.local_shape(position), _grid(step, position, None)
+    if grid is None:
+        return _assemble(shape, _group_transfers(step, position, sending=False), rows)
+    return grid.filled(shape, rows)
+
+
+def _from_own_row(step: Step, position: int, row: torch.Tensor) -> torch.Tensor:
+    """The shard that a reduce-scatter has left in `row`."""
+    shape, transfer, grid = _own_part(step, position)
+    return _assemble(shape, [transfer], row[None]) if grid is None else grid.filled(shape, row[None])
+
+
 def _assemble(shape: tuple[int, ...], transfers: Sequence[Transfer | None], rows: torch.Tensor) -> torch.Tensor:
-    """The shard that these transfers fill, one from each row."""
-    regions = [t and t.put for t in transfers]
-    if rows.is_contiguous() and rows.numel() == math.prod(shape) and _in_rows(rows.view(shape), regions):
-        return rows.view(shape)
     shard = rows.new_empty(shape)
-    for row, region in zip(rows, regions, strict=True):
-        if region is not None:
-            _unpack(shard, region, row)
+    for row, transfer in zip(rows, transfers, strict=True):
+        if transfer is not None:
+            _unpack(shard, transfer.put, row)
     return shard
 
 
-def _in_rows(shard: torch.Tensor, regions: Sequence[Any]) -> bool:
-    """Whether the regions already lie one after another in `shard`, and fill it."""
-    size = shard.numel() // len(regions)
-    for i, region in enumerate(regions):
-        view = None if region is None else _contiguous_view(shard, region)
-        if view is None or view.numel() != size or view.storage_offset() != shard.storage_offset() + i * size:
-            return False
-    return shard.is_contiguous() and size * len(regions) == shard.numel()
+class _Grid(NamedTuple):
+    """Regions of a shard that are equal blocks at equal distances, as when it is cut evenly.
+
+    They are one strided view, with a first dimension for the ranks. So one copy moves them all, or none is needed.
+    """
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    in_order: bool  # whether they lie one after another, from the start
+
+    @staticmethod
+    def of(regions: Sequence[Region | None], stride: tuple[int, ...]) -> _Grid | None:
+        found = [[] if region is None else _blocks(region, stride) for region in regions]
+        if any(len(blocks) != 1 for blocks in found):
+            return None
+        sizes, strides, offset = found[0][0]
+        distance = found[1][0][2] - offset if len(found) > 1 else math.prod(sizes)
+        expected = [[(sizes, strides, offset + i * distance)] for i in range(len(found))]
+        if found != expected or distance < 0 or 0 in sizes:
+            return None
+        sizes, strides = (len(found), *sizes), (distance, *strides)
+        return _Grid(sizes, strides, offset, not offset and same_strides(sizes, strides, dense_stride(sizes)))
+
+    def view(self, shard: torch.Tensor) -> torch.Tensor:
+        return shard.as_strided(self.sizes, self.strides, shard.storage_offset() + self.offset)
+
+    def filled(self, shape: tuple[int, ...], rows: torch.Tensor) -> torch.Tensor:
+        """A contiguous shard of `shape`, with a row in each region. Rows may be padded."""
+        if self.in_order and rows.is_contiguous() and rows.numel() == math.prod(shape) == math.prod(self.sizes):
+            return rows.view(shape)
+        shard = rows.new_empty(shape)
+        self.view(shard).copy_(rows[:, : math.prod(self.sizes[1:])].view(self.sizes))
+        return shard
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _grid(step: Step, position: int, sent_stride: tuple[int, ...] | None) -> _Grid | None:
+    """That of what a rank sends from a shard with these strides; without them, of what it receives."""
+    if sent_stride is not None:
+        return _Grid.of([t and t.taken for t in _group_transfers(step, position, sending=True)], sent_stride)
+    regions = [t and t.put for t in _group_transfers(step, position, sending=False)]
+    return _Grid.of(regions, dense_stride(step.dst.local_shape(position)))
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _own_part(step: Step, position: int) -> tuple[tuple[int, ...], Transfer | None, _Grid | None]:
+    shape, group = step.dst.local_shape(position), step.src.mesh.group(position, step.axes)
+    transfer = _group_transfers(step, position, sending=True)[group.index(position)]
+    return shape, transfer, _Grid.of([transfer and transfer.put], dense_stride(shape))
 
 
 def _views(shard: torch.Tensor, region: Region) -> list[torch.Tensor]:

@@ -131,15 +131,19 @@ class Task:
             return Work()
         return Work(0, all_bytes(layouts)) if self.op is None else TABLE.lookup(self.op).work(layouts)
 
-    def compile(self, positions: Sequence[int], count: int) -> list[Callable[..., Any]]:
-        """For each position, its call as a function of `count` arguments. Most often all make the same call."""
-        names, calls = [f"v{i}" for i in range(count)], list(map(self.call_at, positions))
+    def compile(self, positions: Sequence[int], operands: int, scalars: int) -> list[Callable[..., Any]]:
+        """For each position, its call as a function of the operands, the scalars and the number of its shard.
+
+        Most often all make the same call.
+        """
+        names = [f"operands[{n}].shards[i]" for n in range(operands)] + [f"scalars[{n}]" for n in range(scalars)]
+        calls = list(map(self.call_at, positions))
         functions: dict[int, Callable[..., Any]] = {}
         for call in calls:
             if id(call) not in functions:
                 constants: dict[str, Any] = {}
                 body = call.source(names, constants)
-                functions[id(call)] = eval(_compiled(f"lambda {', '.join(names)}: {body}"), constants)
+                functions[id(call)] = eval(_compiled(f"lambda operands, scalars, i: {body}"), constants)
         return [functions[id(call)] for call in calls]
 
 
@@ -261,8 +265,8 @@ def run_local(task: Task, operands: Sequence[LocalShards], scalars: Sequence[Any
     """What the task's call returns at each position."""
     if task.functions is None:
         positions = (operands[0].meta if operands else task.metas[0]).positions
-        task.functions = task.compile(positions, len(operands) + len(scalars))
-    return [fn(*[local.shards[i] for local in operands], *scalars) for i, fn in enumerate(task.functions)]
+        task.functions = task.compile(positions, len(operands), len(scalars))
+    return [fn(operands, scalars, i) for i, fn in enumerate(task.functions)]
 
 
 def _verify(task: Task, columns: list[list[torch.Tensor]]) -> None:

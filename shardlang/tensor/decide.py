@@ -34,6 +34,7 @@ from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import observers
 from shardlang.tensor.abstract import abstract_tensor, without_data
 from shardlang.tensor.actions import move
+from shardlang.tensor.direct import direct
 from shardlang.tensor.execution import Decision, ExpandedRun, LocalRun, like_results
 from shardlang.tensor.gathers import drop_activation, note_cast
 from shardlang.tensor.gradient_layouts import METAS, note, value_meta
@@ -90,7 +91,7 @@ def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decisi
     costly = not all(operand.layout.replicated for operand in call.operands)
     if costly and (parts := _decomposition(call)):
         return lambda args, kwargs, operands, scalars: like_results(call, parts(*args, **kwargs), operands)
-    return LocalRun(call, gathering(call), plain, fallback=costly, learn=not is_view(op))
+    return direct(LocalRun(call, gathering(call), plain, fallback=costly, learn=not is_view(op)))
 
 
 def describe(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any]) -> Call:
@@ -133,7 +134,7 @@ def _by_rule(call: Call, rule: Rule, strategy: Strategy, plain: tuple[int, ...])
         return _then_moved(run, *strategy.after)
     instead = rule.instead
     if instead is None or run.written or not any(plan.communicates for plan in strategy.plans):
-        return run
+        return direct(run)
 
     def attempt(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
         result = instead(*args, **kwargs)
@@ -181,7 +182,8 @@ def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
         return result
 
     def reducing(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
-        note(leaves_of((args, kwargs), torch.Tensor)[0], METAS, first)
+        if torch.is_grad_enabled() or observers.differentiations():
+            note(leaves_of((args, kwargs), torch.Tensor)[0], METAS, first)
         return decision(args, kwargs, operands, scalars)
 
     if call.op is _CAST:

@@ -19,12 +19,14 @@ from shardlang.tensor import observers
 from shardlang.tensor.actions import Opaque
 from shardlang.tensor.decide import decide
 from shardlang.tensor.execution import Decision
+from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
 
 MAX_DECISIONS = 8192
 _DETACH = torch.ops.aten.detach.default
-_NUMBERS = (int, float, bool, complex)
+_NUMBERS = frozenset({int, float, bool, complex})
+_NOT_TENSORS = _NUMBERS | {list, tuple, type(None), torch.dtype}  # which spares them a slow `isinstance`
 
 
 class DecisionCache(dict[tuple, Decision]):
@@ -43,30 +45,41 @@ class DecisionCache(dict[tuple, Decision]):
 
 
 DECISIONS = DecisionCache()
+# Every op calls these, so they are looked up once.
+_find_decision, _cached_definition = DECISIONS.get, TABLE.cached
+_in_inference_mode, _only_ints = torch.is_inference_mode_enabled, {int}.issuperset
 
 
 def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
     """Run `op`, in sight of the observers."""
-    if torch.is_inference_mode_enabled() and is_view(op) and not args[0].is_inference():
+    if _in_inference_mode() and is_view(op) and not args[0].is_inference():
         views = observers.through(execute, op, args, kwargs)
         with torch.inference_mode(False):  # they share their base's version counter, so they must be ordinary too
             return substitute(views, ShardedTensor, lambda view: wrap(view._local))
     if observers.REGISTRY.count:
         return observers.through(execute, op, args, kwargs)
-    if len(args) == 1 and not kwargs:  # a short cut, as most ops of a backward pass are `t` and `detach`
-        local, definition = getattr(args[0], "_local", None), TABLE.cached(id(op)) or TABLE.lookup(op)
-        is_current = local is not None and local.write_through is None and local.reduced is None
-        if local and is_current and definition.implementation is None:
-            if op is _DETACH and local.plain is None:
-                return wrap(local.alias())
-            if decision := DECISIONS.get((definition, (), local.meta)):  # the key that `execute` would make
-                return decision(args, kwargs, [local], [])
+    local = getattr(args[0], "_local", None) if args and not kwargs else None
+    if local is None or local.write_through is not None or local.reduced is not None:
+        return execute(op, args, kwargs)
+    # Most calls are views: one tensor, and perhaps a shape. This makes the key that `execute` would, but sooner.
+    if len(args) == 1:
+        if op is _DETACH and local.plain is None:
+            return wrap(LocalShards(local.meta, local.shards, local.memory, None, local.offset, local.view))
+        definition = _cached_definition(id(op))
+        decision = _find_decision((definition, (), local.meta))
+    elif len(args) == 2 and type(args[1]) is list and _only_ints(map(type, args[1])):
+        definition = _cached_definition(id(op))
+        decision = _find_decision((definition, (), local.meta, tuple(args[1])))
+    else:
+        return execute(op, args, kwargs)
+    if definition is not None and decision is not None and definition.implementation is None:
+        return decision(args, kwargs, [local], [])
     return execute(op, args, kwargs)
 
 
 def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...] = (), by_rule: bool = False) -> Any:
     """Run `op`, preferring results in the layouts `wants`. An `implementation` may ask to go on `by_rule`."""
-    definition = TABLE.cached(id(op)) or TABLE.lookup(op)
+    definition = _cached_definition(id(op)) or TABLE.lookup(op)
     if definition.implementation is not None and not by_rule:
         if not isinstance(op, Primitive):
             guard_plain(leaves((args, kwargs)))
@@ -84,7 +97,7 @@ def execute(op: Any, args: tuple, kwargs: dict, wants: tuple[Layout | None, ...]
     except _Sparse:
         return _beside_sparse(op, args, kwargs)
     key = tuple(parts)
-    decision = DECISIONS.get(key) or DECISIONS.add(key, decide(op, args, kwargs, operands, wants))
+    decision = _find_decision(key) or DECISIONS.add(key, decide(op, args, kwargs, operands, wants))
     return decision(args, kwargs, operands, scalars)
 
 
@@ -119,21 +132,24 @@ def _scan(values: Any, key: list[Any], operands: list[Any], scalars: list[Any] |
     """Add each value to the key, or its meta or type if the decision does not depend on more."""
     for value in values:
         kind = type(value)
-        if kind is ShardedTensor or (kind not in _NUMBERS and isinstance(value, ShardedTensor)):
+        if kind is ShardedTensor or (kind not in _NOT_TENSORS and isinstance(value, ShardedTensor)):
             local = value._local
             if local.write_through is not None or local.reduced is not None:
                 local = current(local)
             key.append(local.meta)
             operands.append(local)
+        elif kind is list or kind is tuple:
+            if scalars is None and _only_ints(map(type, value)):  # such as a shape
+                key.append(tuple(value))
+            else:
+                key.append(len(value))
+                _scan(value, key, operands, scalars)
         elif kind in _NUMBERS:
             key.append(kind)
             if scalars is not None:
                 scalars.append(value)
             else:
                 key.append(value or repr(value))  # -0.0 equals 0.0
-        elif kind is list or kind is tuple:
-            key.append(len(value))
-            _scan(value, key, operands, scalars)
         elif isinstance(value, torch.Tensor):
             if value.layout != torch.strided:
                 raise _Sparse

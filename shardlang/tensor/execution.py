@@ -144,22 +144,10 @@ class LocalRun(PlacedOperands):
         )
         self.varies = always_varies(call)
         special = plain or self.moves or self.written or self.random or self.learn or fallback or self.varies
-        self.direct = self.single and not special
+        self.only_computes = not (special or self.returns_arguments)
 
     def __call__(self, args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
         task = self.task
-        if self.direct and task.functions and not observers.REGISTRY.count:
-            # The usual case: `compute`, less all that it need not do for one result, unobserved, after the first run.
-            base, meta = operands[0], task.metas[0]
-            if len(task.functions) == 1:
-                shards = [task.functions[0](*[local.shards[0] for local in operands], *scalars)]
-            else:
-                shards = [fn(*[local.shards[i] for local in operands], *scalars) for i, fn in enumerate(task.functions)]
-            if task.offsets is not None:
-                return wrap(history.view_of(base, meta, shards, task.offsets[0], task.seed))
-            result = LocalShards(meta, list(map(in_order, shards, meta.local_strides)))
-            history.derive(result.memory, task.seed, operands, scalars)
-            return wrap(result)
         if self.fallback:
             report_fallback(self.call.op)
         operands = self.place(operands)

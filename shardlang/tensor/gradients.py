@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -103,7 +104,7 @@ class GradientReducer:
             if gradient.total is None and term.meta is meta and term.plain is None and term.write_through is None:
                 gradient.total = wrap(term)
                 return None
-            if _differ_only_in_traits(term.meta, meta) and term.plain is None:
+            if _has_same_shards(term.meta, meta) and term.plain is None:
                 return gradient.add(term.alias(meta))
             route = plan(term.meta.layout, meta.layout)
             if not route.communicates:
@@ -266,23 +267,33 @@ def _collect(leaf: Any) -> None:
     if grad is None or gradient is None:
         return
     _pytorch_grad.__set__(leaf, None)
+    own, term = leaf._local.meta, getattr(grad, "_local", None)
     leaf._local.memory.trained = True
+    is_current = term is not None and term.write_through is None and term.reduced is None
+    if is_current and gradient.total is None and _is_final(term.meta, own) and not grad.requires_grad:
+        if term.meta.layout is not own.layout:
+            grad._local = term.alias(own)
+        gradient.total = grad  # what `accumulate` would do, without making another tensor
+        return
     if grad.layout != torch.strided:
         grad = grad.to_dense()
     if grad.requires_grad:  # backward(create_graph=True): stay differentiable
         grad, before = _in_layout(leaf, grad), read(leaf)
         gradient.total = grad if before is None else before + grad
         return
-    term, own = current(local_of(grad, leaf._local.meta)), leaf._local.meta
-    is_final = _differ_only_in_traits(term.meta, own) and not own.layout.pending
-    if is_final and gradient.total is None and term.write_through is None and term is getattr(grad, "_local", None):
-        gradient.total = grad  # what `accumulate` would do, without making another tensor
-    else:
-        reducer_of(leaf).accumulate(leaf, term)
+    reducer_of(leaf).accumulate(leaf, current(local_of(grad, own)))
 
 
-def _differ_only_in_traits(first: TensorMeta, second: TensorMeta) -> bool:
-    return first is second or first.with_traits(second.traits) is second
+@functools.lru_cache(maxsize=1 << 13)
+def _is_final(term: TensorMeta, leaf: TensorMeta) -> bool:
+    return _has_same_shards(term, leaf) and not leaf.layout.pending
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _has_same_shards(first: TensorMeta, second: TensorMeta) -> bool:
+    """Whether they differ only in traits, or along mesh axes of size 1."""
+    alike = [(m.of_whole, m.layout.mesh, m.transport) for m in (first, second)]
+    return alike[0] == alike[1] and not plan(first.layout, second.layout).steps
 
 
 def _is_in_layout(tensor: ShardedTensor, grad: torch.Tensor) -> bool:

@@ -87,11 +87,14 @@ def computed(
     writes: Sequence[int],
 ) -> None:
     """Pass the past of a task's operands on to its new results, and to the operands that it wrote to."""
-    past, written = Memory(), [operands[i] for i in writes]
+    past = Memory()
     derive(past, seed, operands, scalars)
-    if past.plain_uses and any(local.memory.trained for local in written):
-        compare_plain([past])  # a replicated model may never send anything
-    for i, local in enumerate([*results, *written]):
+    if writes:
+        written = [operands[i] for i in writes]
+        if past.plain_uses and any(local.memory.trained for local in written):
+            compare_plain([past])  # a replicated model may never send anything
+        results = [*results, *written]
+    for i, local in enumerate(results):
         local.memory.history, local.memory.plain_uses = past.history + i, past.plain_uses
 
 

@@ -40,6 +40,11 @@ class TensorMeta(Operand):
         return [dense_stride(shape, self.stride) for shape in self.local_shapes]
 
     @functools.cached_property
+    def of_whole(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]:
+        """The shape, strides, dtype and device, in one look-up."""
+        return self.shape, self.stride, self.dtype, self.device
+
+    @functools.cached_property
     def expanded_dims(self) -> list[int]:
         """The dimensions that every rank has whole, and whose entries are all the same memory."""
         rows = enumerate(zip(self.shape, self.stride, self.layout.cuts, strict=True))

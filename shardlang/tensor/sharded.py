@@ -24,6 +24,7 @@ from shardlang.tensor.local_shards import LocalShards, TensorMeta, meta_of, plai
 from shardlang.tensor.write_through import refreshed
 
 _Base: Any = torch.Tensor
+_make_wrapper, _STRIDED = _torch.make_wrapper, torch.strided  # `wrap` runs for every result
 _OWN = ("_local", "_gradient")
 _ROLE = "_shardlang_role"  # in a pickle's attributes
 
@@ -201,10 +202,9 @@ _torch.allow_foreach(ShardedTensor)
 
 
 def wrap(local: LocalShards, kind: type = ShardedTensor) -> ShardedTensor:
-    layout, offset = local.meta.layout, local.offset // local.meta.layout.dtype.itemsize if local.offset else None
-    tensor = _torch.make_wrapper(
-        kind, layout.shape, local.meta.stride, offset, None, layout.dtype, torch.strided, local.meta.device
-    )
+    shape, stride, dtype, device = local.meta.of_whole
+    offset = local.offset // dtype.itemsize if local.offset else None
+    tensor = _make_wrapper(kind, shape, stride, offset, None, dtype, _STRIDED, device)
     tensor._local = local
     return tensor
 
