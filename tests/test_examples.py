@@ -89,3 +89,14 @@ def test_gpt2_killed_on_2x2_resumes_on_2_ranks_with_the_same_losses(tiny, tmp_pa
     after = losses(run("finetune_gpt2.py", *options, "--mesh", "1x2", "--checkpoint", tmp_path / "run"))
     assert max(before) == 3 < min(after) < 12
     assert before | after == pytest.approx({step: expected[step] for step in before | after}, rel=1e-4)
+
+
+@pytest.mark.skipif(not LONG, reason="long profile")
+def test_the_trainer_on_4_ranks_and_then_2_equals_one_process(tiny, tmp_path):
+    model = transformers.GPT2LMHeadModel.from_pretrained(tiny[1], resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model.save_pretrained(tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(tiny[1]).save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("Rows are split,\r\nand columns are whole. " * 4, "utf-16")
+    options = ["--model", tmp_path / "model", "--text", tmp_path / "text", "--output", tmp_path, "--length", 16]
+    output = run("finetune_trainer.py", *options, "--steps", 4, "--lr", "1e-2", "--compare")
+    assert output.count("| one process") == 4 and "'Rows are" in output

@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING
 if importlib.util.find_spec("transformers") is None:
     raise ImportError('shardlang.hf needs transformers: pip install "shardlang[models]"')
 
-__all__ = ["from_pretrained", "save_pretrained"]
+__all__ = ["Trainer", "from_pretrained", "save_pretrained"]
 
 # Each is loaded on first use, with the parts of transformers that it needs.
 _LAZY = {
     "from_pretrained": "loading",
     "save_pretrained": "saving",
+    "Trainer": "trainer",
 }
 if TYPE_CHECKING:
     from shardlang.hf.loading import from_pretrained
     from shardlang.hf.saving import save_pretrained
+    from shardlang.hf.trainer import Trainer
 else:
 
     def __getattr__(name: str) -> object:

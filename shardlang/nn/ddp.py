@@ -18,7 +18,7 @@ _ADVICE = """\
   A sharded module reduces its own gradients. Use it unwrapped, with batches from shardlang.DataLoader or shard_batch:
     transformers.Trainer: use shardlang.hf.Trainer(..., mesh=mesh)
     accelerate: accelerator.prepare_model(model, device_placement=False, evaluation_mode=True), and prepare no loader
-    Lightning: Trainer(strategy=SingleDeviceStrategy(shardlang.device(mesh))), started by torchrun or shardlang.launch
+    Lightning: Trainer(strategy=SingleDeviceStrategy(shardlang.device(mesh)), enable_checkpointing=False)
   docs/trainer.md has a loop for each."""
 
 

@@ -66,7 +66,8 @@ class DataLoader:
         self.batch_size, self.shuffle, self.seed, self.drop_last = batch_size, shuffle, seed, drop_last
         self.epoch = 0
         self._rows_done = 0  # in this epoch
-        self._resumes = False
+        self._resumes = False  # whether the next pass starts after those rows
+        self._gave_last = False  # whether the pass under way has given its last batch
         self._reader = RowReader.of(dataset, collate_fn or data.default_collate, spec, mesh)
         self._generator = torch.Generator()  # for the workers' seeds, which must not draw from the model's generator
         self._requests: list[Request] = []  # of the pass under way
@@ -83,19 +84,23 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A pass that runs to its end does this itself."""
-        if epoch != self.epoch:
-            self.epoch, self._rows_done = epoch, 0
+        if epoch != self.epoch or not self._resumes:
+            self.epoch, self._rows_done, self._gave_last = epoch, 0, False
 
     def __iter__(self) -> Iterator[Any]:
+        if self._gave_last:  # a caller that counts batches, as Lightning does, never asks for one more
+            self.set_epoch(self.epoch + 1)
         start = self._rows_done = self._rows_done if self._resumes else 0
         self._resumes = False
         self._check_same_order(start)
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
         self._generator.manual_seed(mixed(self.seed, self.epoch))
-        for own in self._from_stream(start) if self._is_stream else self._from_indices(start):
+        parts = self._from_stream(start) if self._is_stream else self._from_indices(start)
+        for count, own in enumerate(parts, 1):
             batch = own.joined(self.spec, self.mesh, self.pad)
             self._rows_done += own.total
+            self._gave_last = count == len(self._requests)
             yield batch
         self.set_epoch(self.epoch + 1)
 
@@ -149,7 +154,8 @@ class DataLoader:
                     f"the loader was saved during an epoch with {name}={state[name]}, and now has {name}={own[name]}.\n"
                     "  Resume with the same dataset, or leave the loader out of the state to start its epoch again."
                 )
-        self.epoch, self._rows_done, self.seed, self._resumes = state["epoch"], state["rows done"], state["seed"], True
+        self.epoch, self._rows_done, self.seed = state["epoch"], state["rows done"], state["seed"]
+        self._resumes, self._gave_last = True, False
 
 
 class Request(NamedTuple):

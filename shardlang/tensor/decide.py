@@ -65,6 +65,11 @@ def _depends_on_phase(call: Call) -> bool:
 
 def _decide(call: Call, plain: tuple[int, ...], wants: Sequence[Want]) -> Decision:
     op, definition, twin = call.op, TABLE.lookup(call.op), functional_twin(call.op)
+    if getattr(op, "namespace", None) == "c10d":  # they write to their operands, and later, without saying so
+        raise ShardingError(
+            f"torch.distributed's {op} got a sharded tensor, whose value is that of all ranks already.\n"
+            "  Use unshard(x) in the place of a gather or a reduce, or pass x.local to send this rank's shard."
+        )
     if definition.decision is not None:
         return definition.decision(call, plain, wants)
     if definition.strategy is not None:

@@ -1,6 +1,7 @@
 """`shard_batch` and `DataLoader`, against one process's padding and order."""
 
 import dataclasses
+import itertools
 import random
 import tempfile
 from collections import namedtuple
@@ -215,6 +216,12 @@ def test_a_loader_resumes_with_another_batch_size_but_not_another_dataset():
         loader_of(Noisy(12), MESH).load_state_dict(loader.state_dict())
 
 
+def test_a_pass_that_took_every_batch_has_ended():
+    counted, looped = loader_of(Noisy(11), MESH), loader_of(Noisy(11), MESH)
+    for _ in range(2):
+        assert numbers_in(itertools.islice(counted, len(counted))) == numbers_in(looped)
+
+
 def test_a_loader_leaves_the_generators_alone_and_workers_change_nothing():
     state = torch.get_rng_state()
     batches = list(loader_of(Noisy(7), MESH))
@@ -245,5 +252,7 @@ def on_real_ranks():
     model = sl.shard_module(nn.Linear(3, 2), {}, MESH, source=0)
     with pytest.raises(sl.ShardingError, match="(?s)DistributedDataParallel cannot wrap.*shard_batch"):
         nn.parallel.DistributedDataParallel(model)
+    with pytest.raises(sl.ShardingError, match="Use unshard"):
+        torch.distributed.all_reduce(model.weight.sum())
     with pytest.raises(sl.ShardingError, match="shard_batch"):
         sl.shard(torch.full((4, 13), sl.rank()), "S0R", MESH)

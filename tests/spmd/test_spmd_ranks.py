@@ -8,7 +8,7 @@ import test_op_collectives
 import test_shard_map
 import torch
 import torch.nn.functional as F
-from conftest import BRIEF
+from conftest import BRIEF, LONG
 from helpers import Ranks, exact, numbered, same, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -110,6 +110,8 @@ def test_pretrained_models_are_loaded_and_saved():
 @four
 def test_batches_of_each_ranks_own_rows():
     importlib.import_module("test_batches").on_real_ranks()
+    if LONG and DEVICE == "cpu":
+        importlib.import_module("test_trainer").on_real_ranks()
 
 
 @four
