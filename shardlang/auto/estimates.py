@@ -4,13 +4,15 @@ A `Sample` prices a deep model from two of its repeated blocks: the first, and a
 
 A `Floor` is what a recipe costs at the least, worked out from its layouts alone, with no program lowered. The time is
 that of the step's arithmetic, shared evenly; the optimizer; and the collectives that each product with a weight cannot
-avoid under `rules.choice`. The memory is that of the weights, their gradients and the optimizer's state.
+avoid under `rules.choice`, as far as they cannot hide behind that arithmetic. The memory is that of the weights,
+their gradients and the optimizer's state.
 """
 
 from __future__ import annotations
 
 import collections
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,7 +22,9 @@ from shardlang import _torch
 from shardlang.auto.step import TracedStep, neutral_name, starred, streaming_seconds
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
-from shardlang.graph.program import Apply, Compute, Instruction, Reshard, Value
+from shardlang.graph.memory import MemoryUse, added
+from shardlang.graph.program import Apply, Instruction, Value
+from shardlang.graph.timeline import COMPUTE, WAITING, Timeline
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.simplify import makes_only_zeros, zeros
 from shardlang.nn.modules import role_of
@@ -65,19 +69,26 @@ class Sample:
         """About what `price` gives for the whole model. `layouts` has each of the step's own tensors."""
         step = self.step
         stages = step.lower(layouts, self._constraints)
-        seconds, peak = (own := step.estimate(layouts, stages)[0]).seconds, own.peak
+        own, graph = step.estimate(layouts, stages)
+        further = MemoryUse()  # the state of the blocks that were left out
         for name, value in step.owned.items():
-            further = self.repeats(name) - 1
-            peak += further * step.state_bytes(value, layouts[value])
-            seconds += further * step.hardware.update_seconds(layouts[value].nbytes) * (value in step.trained)
-        for index, route in stages[-1].reductions.items():
-            seconds += (self.repeats(step.trace.forward.inputs[index].name) - 1) * streaming_seconds(route)
-        for instruction in (instruction for stage in stages for instruction in stage.program.body):
-            if isinstance(instruction, Reshard):
-                seconds += self._further(instruction) * instruction.plan.seconds
-            elif isinstance(instruction, Compute):
-                seconds += self._further(instruction) * step.hardware.seconds(instruction.work())
-        return Figures(seconds, peak + self._further_saved_bytes(stages[0]))
+            count = self.repeats(name) - 1
+            further = added([further, MemoryUse(*(count * size for size in step.state_of(value, layouts[value])))])
+        seconds = own.seconds + step.hardware.update_seconds(further.gradients)
+        for block, backward in itertools.product(self._repeats, (False, True)):
+            seconds += (self._repeats[block] - 1) * _steady_seconds(graph.timeline, block, backward)
+        # Their saved activations are there until their backward passes, and their gradients from then on.
+        totals, turn = [use.total for use in graph.memory], self._backward_begins(stages)
+        peak = max(
+            max(totals[: turn + 1]) + self._further_saved_bytes(stages[0]), max(totals[turn:]) + further.gradients
+        )
+        return Figures(seconds, peak + further.total - further.gradients)
+
+    def _backward_begins(self, stages: list[Lowered]) -> int:
+        """How many instructions come before the backward pass of a repeated block."""
+        nodes = [instruction.node for stage in stages for instruction in stage.as_priced().body]
+        repeated = (i for i, node in enumerate(nodes) if node and node.backward and self.repeats(node.module) > 1)
+        return next(repeated, len(nodes))
 
     def _further(self, instruction: Instruction) -> int:
         return 0 if instruction.node is None else self.repeats(instruction.node.module) - 1
@@ -99,6 +110,24 @@ class Sample:
                 if value.is_sharded and not is_view(op.op):
                     found[op.op, value.meta.shape] += self.repeats(op.scope.module) if repeated else 1
         return found
+
+
+def _steady_seconds(times: Timeline, block: str, backward: bool) -> float:
+    """About what one more block like `block` adds to a pass: the time of its busiest lane.
+
+    The first block of a pass has little to hide its collectives behind, so the lesser wait of the two is taken.
+    """
+    first = f"{block.removesuffix(f'{KEPT_BLOCKS - 1}.')}0."
+    lanes: dict[str, float] = collections.defaultdict(float)
+    waits = dict.fromkeys((first, block), 0.0)
+    for span in times.spans:
+        owner = next((name for name in waits if f"{span.module}.".startswith(name)), None)
+        if owner and span.backward == backward and span.what == WAITING:
+            waits[owner] += span.seconds
+        elif owner == block and span.backward == backward:
+            lanes[span.lane] += span.seconds
+    lanes[COMPUTE] += min(waits.values())
+    return max(lanes.values())
 
 
 def _shortened(module: nn.Module, prefix: str, repeats: dict[str, int]) -> nn.Module:
@@ -133,6 +162,14 @@ class _Product(NamedTuple):
     result: Layout
 
 
+class _Sending(NamedTuple):
+    """The seconds of a product's collectives."""
+
+    sums: float  # of its result, which the next op waits for
+    gathers: float  # of its weight
+    reductions: float  # of that one's gradient
+
+
 class Floor:
     def __init__(self, sample: Sample) -> None:
         self.sample, step = sample, sample.step
@@ -158,22 +195,26 @@ class Floor:
         data = {axis for value in step.inputs.values() for axis in _row_axes(layouts[value])} - role.tensor
         slowest_first = sorted(data, key=lambda axis: step.mesh.links[axis].bandwidth)
         seconds = self._compute_seconds / step.mesh.count({a for x in layouts.values() for a in x.split_axes})
+        gathering = reducing = 0.0
         for product, count in self._products.items():
-            seconds += count * self._sending_seconds(product, layouts[product.weight], slowest_first, role.tensor)
+            sending = self._sending(product, layouts[product.weight], slowest_first, role.tensor)
+            seconds += count * sending.sums
+            gathering, reducing = gathering + count * sending.gathers, reducing + count * sending.reductions
+        seconds = max(seconds, gathering, reducing)
         trained = sum(
             repeats(name) * layouts[value].nbytes for name, value in step.owned.items() if value in step.trained
         )
         state = sum(repeats(name) * step.state_bytes(value, layouts[value]) for name, value in step.owned.items())
         return Figures(SHARE * (seconds + step.hardware.update_seconds(trained)), state)
 
-    def _sending_seconds(self, product: _Product, weight: Layout, data: list[int], tensor: frozenset[int]) -> float:
+    def _sending(self, product: _Product, weight: Layout, data: list[int], tensor: frozenset[int]) -> _Sending:
         step, seconds = self.sample.step, 0.0
         if summed := tensor.intersection(axes_of(weight.cuts[product.contracted])):
-            # In training, backward sends as much again. Without it, the sum may be only scattered.
+            # In training, the sum is finished or gathered again. Without that, it may be only scattered.
             result = _rows(product.result, data)
             seconds += plan(result.with_pending(summed), result).seconds * (1 if step.trained else 0.5)
         if product.weight not in step.trained:
-            return seconds
+            return _Sending(seconds, 0.0, 0.0)
         used = weight.without(data)
 
         def gradient_seconds(count: int) -> float:
@@ -184,7 +225,7 @@ class Floor:
             reduce = plan(used.with_pending(rest), weight)
             return streaming_seconds(reduce) + streaming_seconds(gather) / step.mesh.count(tensor)
 
-        return seconds + plan(weight, used).seconds + min(map(gradient_seconds, range(len(data) + 1)))
+        return _Sending(seconds, plan(weight, used).seconds, min(map(gradient_seconds, range(len(data) + 1))))
 
     def _product(self, op: Apply) -> _Product | None:
         if op.backward or neutral_name(op.op) not in ("mm", "addmm"):

@@ -62,6 +62,7 @@ class Solution:
 
     seconds = _estimated("seconds")
     compute_seconds = _estimated("compute_seconds")
+    exposed_seconds = _estimated("exposed_seconds")
     peak = _estimated("peak")
     received = _estimated("received")
 

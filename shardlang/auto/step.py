@@ -20,11 +20,10 @@ from shardlang.core.spec import Spec
 from shardlang.graph.memory import MemoryUse, added, memory_over_step
 from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.graph.program import Apply, Compute, Value
-from shardlang.graph.reductions import with_reductions
+from shardlang.graph.timeline import timeline
 from shardlang.jit import trees
 from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.overlap import overlap
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, trace
 from shardlang.nn.experts import experts_taken_over
@@ -43,13 +42,18 @@ from shardlang.tensor.sharded import ShardedTensor
 
 @attrs.frozen
 class Estimate:
-    """What one step costs the busiest rank. Communication is not taken to overlap with compute."""
+    """What one step costs the busiest rank."""
 
-    seconds: float
+    seconds: float  # with communication behind compute, where the programs let it be
     compute_seconds: float
     peak: int
-    state: int  # of the peak, the parameters, buffers, gradients and optimizer state
+    state: int  # the parameters, buffers, gradients and optimizer state
     received: tuple[int, ...]
+
+    @property
+    def exposed_seconds(self) -> float:
+        """The time that it waits for communication."""
+        return max(self.seconds - self.compute_seconds, 0.0)
 
 
 class TracedStep:
@@ -130,17 +134,15 @@ class TracedStep:
     def estimate(self, layouts: Mapping[Value, Layout], stages: list[Lowered]) -> tuple[Estimate, Graph]:
         results, graph = stages[0].program.outputs[: len(self.trace.forward.outputs)], self._graph(stages)
         state = {v: layouts.get(v) or v.meta.layout for v in self.trace.forward.inputs if v.is_sharded}
-        compute = sum(node.compute_seconds for node in graph.nodes)
-        compute += self.hardware.update_seconds(sum(state[value].nbytes for value in self.trained))
-        reductions = list(stages[-1].reductions.values())
-        finishing = [plan(v.meta.layout, v.meta.layout.reduced()) for v in results if v.is_sharded]
-        seconds = sum(route.seconds for stage in stages for route in stage.program.plans())
-        seconds += sum(map(streaming_seconds, reductions + finishing))
+        updating = self.hardware.update_seconds(sum(state[value].nbytes for value in self.trained))
         held = added(self.state_of(value, layout) for value, layout in state.items())
-        programs = [with_reductions(overlap(stage.program), stage.reductions) for stage in stages]
-        memory = [*memory_over_step(programs, len(results), held._replace(gradients=0)), held]
-        peak, received = max(use.total for use in memory), graph.received or (0,) * self.mesh.size
-        return Estimate(seconds + compute, compute, peak, held.total, received), graph
+        finishing = [plan(v.meta.layout, v.meta.layout.reduced()) for v in results if v.is_sharded]
+        programs = [stage.as_priced() for stage in stages]
+        graph.timeline = timeline(programs, self.hardware, finishing, updating)
+        graph.memory = [*memory_over_step(programs, len(results), held._replace(gradients=0)), held]
+        compute = sum(node.compute_seconds for node in graph.nodes) + updating
+        peak, received = max(use.total for use in graph.memory), graph.received or (0,) * self.mesh.size
+        return Estimate(compute + graph.timeline.exposed_seconds, compute, peak, held.total, received), graph
 
     def _metas(self, layouts: Mapping[Value, Layout], fully_sharded: Axes | None) -> list[AbstractValue]:
         """The trace's inputs, as `shard_module` and `shard` would make them."""

@@ -41,7 +41,8 @@ def summarise(subject: Graph | Solution) -> dict[str, Any]:
     }
     if isinstance(subject, Solution) and subject.estimate:
         data |= attrs.asdict(subject.estimate) | {"gap": subject.gap, "specs": subject.specs, "inputs": subject.inputs}
-        data["communication_seconds"] = subject.seconds - subject.compute_seconds
+        data["communication_seconds"] = graph.timeline.communication_seconds if graph.timeline else graph.seconds
+        data["exposed_seconds"] = subject.exposed_seconds
     return data
 
 

@@ -100,6 +100,10 @@ class _Ledger:
 
 
 def _buffer_bytes(bucket: StartBucket) -> int:
-    """Moves that share messages are packed on both ends, and a reduction receives its terms before it adds them."""
+    """Moves that share messages are packed on both ends, and a reduction receives its terms before it adds them.
+
+    A gradient that travels in another dtype is cast first.
+    """
     copies = 2 if len(bucket.transfers) > 1 else bool(bucket.transfers[0].plan.src.pending)
-    return copies * busiest_bytes(transfer.plan for transfer in bucket.transfers)
+    casts = sum(t.plan.src.nbytes for t in bucket.transfers if t.plan.src.dtype != t.reads[0].meta.dtype)
+    return casts + copies * busiest_bytes(transfer.plan for transfer in bucket.transfers)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 from collections import Counter
+from collections.abc import Sequence
 
 import attrs
 
 from shardlang.core.layout import Layout
 from shardlang.core.text import aligned, format_bytes
+from shardlang.graph.memory import MemoryUse
 from shardlang.graph.program import Instruction
+from shardlang.graph.timeline import Timeline
 from shardlang.plans.collectives import CalledCollective
 from shardlang.plans.steps import Plan, received_by_rank
 from shardlang.rules.strategy import Strategy
@@ -55,6 +60,9 @@ class Node:
 @attrs.define(eq=False, repr=False)
 class Graph:
     nodes: list[Node] = attrs.Factory(list)
+    # A graph that was priced also has these. The memory is that up to each of the timeline's `ends`.
+    timeline: Timeline | None = None
+    memory: Sequence[MemoryUse] = ()
 
     @property
     def received(self) -> tuple[int, ...]:
@@ -93,6 +101,13 @@ class Graph:
             lines.append(f"and {len(sizes) - MAX_ROWS} smaller kinds of move")
         most = format_bytes(max(self.received, default=0))
         return "\n".join([f"{len(self.nodes)} ops, {counts.total()} moves, {most} into the busiest rank", *lines])
+
+
+@functools.lru_cache(maxsize=4096)
+def block_of(module: str) -> str | None:
+    """The repeated block that a module is in: its path up to the first number, as `layers.3` of `layers.3.mlp`."""
+    found = re.match(r"(?:[^.]*\.)*?[0-9]+(?=\.|$)", module)
+    return found[0] if found else None
 
 
 def relinked(copies: dict[Node, Node]) -> list[Node]:

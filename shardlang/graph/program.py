@@ -139,6 +139,10 @@ class Compute(Instruction):
         return self.task.name
 
     def work(self) -> Work:
+        return self._work
+
+    @functools.cached_property
+    def _work(self) -> Work:
         values = [value for value in self.reads + self.makes if value.meta is not None]
         mesh = next(value.meta.layout.mesh for value in values if value.is_sharded)
         return self.task.work([value.layout_on(mesh) for value in values])
@@ -203,6 +207,7 @@ class Emit(Instruction):
     """Hands over the gradient of input `index`."""
 
     index: int
+    joins: bool = False  # whether it leaves with the one just before it, and so must not wait for that to arrive
 
     def label(self) -> str:
         return f"gradient of input {self.index} = "

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import attrs
 
+from shardlang.graph.nodes import Node
 from shardlang.graph.program import Emit, Instruction, Program, Reshard, Value, bucket_of
 from shardlang.plans.steps import Plan
 from shardlang.runtime.buckets import shares_bucket
@@ -21,7 +22,8 @@ def with_reductions(program: Program, reductions: Mapping[int, Plan]) -> Program
     reducer = _Reducer()
     for step in program.body:
         if isinstance(step, Emit) and step.index in reductions and reductions[step.index].steps:
-            reducer.enqueue(step, reductions[step.index])
+            maker = program.makers.get(step.reads[0])
+            reducer.enqueue(step, reductions[step.index], maker and maker.node)
         else:
             reducer.body.append(step)
     reducer.finish()
@@ -35,30 +37,31 @@ class _Reducer:
         self._in_flight: collections.deque[tuple[list[Instruction], int]] = collections.deque()
         self._emits: dict[Reshard, Emit] = {}
 
-    def enqueue(self, emit: Emit, route: Plan) -> None:
-        reduced = Value(emit.reads[0].meta.with_layout(route.dst))
-        transfer = Reshard(emit.reads, (reduced,), route, False)
+    def enqueue(self, emit: Emit, route: Plan, node: Node | None) -> None:
+        term = emit.reads[0]
+        reduced = Value(term.meta.with_layout(route.dst.with_dtype(term.meta.dtype)))
+        transfer = Reshard(emit.reads, (reduced,), route, False, node=node)
         self._emits[transfer] = attrs.evolve(emit, reads=(reduced,))
         if not route.communicates:
             return self.body.extend([transfer, self._emits[transfer]])
-        if not shares_bucket(route.src.nbytes):
-            return self._send([transfer])
-        if not shares_bucket(route.src.nbytes, _unreduced_bytes(self._filling)):
-            self._send_filling()
+        if not shares_bucket(term.nbytes):
+            return self._send([transfer], emit.joins)
+        if not shares_bucket(term.nbytes, _unreduced_bytes(self._filling)):
+            self._send_filling(emit.joins)
         self._filling.append(transfer)
 
     def finish(self) -> None:
         self._send_filling()
         self.body += [step for ending, _ in self._in_flight for step in ending]
 
-    def _send_filling(self) -> None:
+    def _send_filling(self, joins: bool = False) -> None:
         if self._filling:
-            self._send(self._filling)
+            self._send(self._filling, joins)
         self._filling = []
 
-    def _send(self, transfers: list[Reshard]) -> None:
+    def _send(self, transfers: list[Reshard], joins: bool) -> None:
         nbytes = _unreduced_bytes(transfers)
-        while self._in_flight and nbytes + sum(size for _, size in self._in_flight) > IN_FLIGHT_BYTES:
+        while self._in_flight and not joins and nbytes + sum(size for _, size in self._in_flight) > IN_FLIGHT_BYTES:
             self.body += self._in_flight.popleft()[0]
         start, wait = bucket_of(transfers)
         self.body.append(start)
@@ -66,4 +69,4 @@ class _Reducer:
 
 
 def _unreduced_bytes(transfers: list[Reshard]) -> int:
-    return sum(transfer.plan.src.nbytes for transfer in transfers)
+    return sum(transfer.reads[0].nbytes for transfer in transfers)

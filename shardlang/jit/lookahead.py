@@ -16,11 +16,12 @@ import attrs
 
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import OpLayouts
-from shardlang.graph.memory import activation_bytes
+from shardlang.graph.memory import MemoryUse, activation_bytes
 from shardlang.graph.program import Apply, Compute, Value
 from shardlang.jit.lowering import Constraints, Lowered, lower_backward, lower_forward
-from shardlang.jit.overlap import overlap
+from shardlang.jit.overlap import ONE_WEIGHT_AHEAD, Prefetch
 from shardlang.jit.passes import drop_dead, merge_moves
+from shardlang.jit.prefetch import choose_prefetch, has_large_weights
 from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import busiest_bytes
@@ -43,14 +44,26 @@ class Planner:
         self._backwards: dict[Hashable, Lowered] = {}
         if constraints.ops is not None:  # they were found without traits, so they hold only without
             metas = [meta.with_traits(NO_TRAITS) if isinstance(meta, TensorMeta) else meta for meta in metas]
-        self.forward = self._best(functools.partial(lower_forward, trace, metas, constraints.outputs), self._usual_step)
+        self._forward = self._best(
+            functools.partial(lower_forward, trace, metas, constraints.outputs), self._usual_step
+        )
+        self._prefetch = self._choose_prefetch(constraints.memory)
+        self.forward = _prefetching(self._forward, self._prefetch[0])
 
     def backward(self, tangents: Mapping[int, AbstractValue], retained: tuple[int, ...]) -> Lowered:
-        return self._backward(self.forward, tangents, retained)
+        return _prefetching(self._backward(self._forward, tangents, retained), self._prefetch[-1])
 
     def usual_step(self) -> list[Lowered]:
         """Forward; and in training, backward from the first differentiable output, such as a loss."""
-        return self._usual_step(self.forward)
+        return list(map(_prefetching, self._usual_step(self._forward), self._prefetch))
+
+    def _choose_prefetch(self, budget: int | None) -> list[Prefetch]:
+        inputs, trained = self._forward.program.inputs, self._trace.trained
+        if budget is None and not has_large_weights(self._forward):
+            return [ONE_WEIGHT_AHEAD, ONE_WEIGHT_AHEAD]
+        states = USUAL_HARDWARE.optimizer_states * sum(inputs[i].nbytes for i in trained)
+        held = MemoryUse(parameters=sum(value.nbytes for value in inputs), optimizer_state=round(states))
+        return choose_prefetch(self._usual_step(self._forward), len(self._trace.forward.outputs), held, budget)
 
     def _usual_step(self, forward: Lowered) -> list[Lowered]:
         if not self._trace.trained:
@@ -80,6 +93,10 @@ class Planner:
         return changed if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
 
 
+def _prefetching(lowered: Lowered, prefetch: Prefetch) -> Lowered:
+    return lowered if prefetch == lowered.prefetch else attrs.evolve(lowered, prefetch=prefetch)
+
+
 def _tidied(lowered: Lowered) -> Lowered:
     return attrs.evolve(lowered, program=drop_dead(merge_moves(drop_dead(lowered.program))))
 
@@ -95,7 +112,7 @@ def _price(stages: list[Lowered], results: int) -> _Price:
     work = [step.work() for stage in stages for step in stage.program.body if isinstance(step, Compute)]
     plans = [route for stage in stages for route in stage.plans]
     seconds = sum(route.seconds for route in plans) + sum(map(USUAL_HARDWARE.seconds, work))
-    peak = activation_bytes([overlap(stage.program) for stage in stages], results)
+    peak = activation_bytes([stage.overlapped for stage in stages], results)
     return _Price(seconds, busiest_bytes(plans), sum(part.flops for part in work), peak)
 
 

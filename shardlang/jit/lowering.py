@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import PROPAGATE, OpLayouts
 from shardlang.graph.nodes import Node
 from shardlang.graph.program import Apply, Emit, Program, Value
+from shardlang.graph.reductions import with_reductions
 from shardlang.jit.builder import ProgramBuilder
+from shardlang.jit.overlap import ONE_WEIGHT_AHEAD, Prefetch, overlap
 from shardlang.jit.parts import Parts
 from shardlang.jit.simplify import kept_term, makes_only_zeros, zeros
 from shardlang.jit.tracing import Trace
@@ -55,6 +58,17 @@ class Lowered:
     reductions: Mapping[int, Plan]  # by input, the plans that take them there
     # A forward program's further outputs, which are values and random keys, and what `record` calls them.
     saved: Mapping[Value | int, Value | None] = attrs.Factory(dict)
+    prefetch: Prefetch = ONE_WEIGHT_AHEAD
+
+    @functools.cached_property
+    def overlapped(self) -> Program:
+        """The program as it runs, with its moves started early."""
+        return overlap(self.program, self.prefetch)
+
+    def as_priced(self, prefetch: Prefetch | None = None) -> Program:
+        """The same, with what the gradient reducer sends meanwhile; perhaps under another `prefetch`."""
+        program = self.overlapped if prefetch in (None, self.prefetch) else overlap(self.program, prefetch)
+        return with_reductions(program, self.reductions)
 
     @property
     def plans(self) -> list[Plan]:

@@ -18,7 +18,6 @@ from shardlang.jit.aliases import private_copy
 from shardlang.jit.call_history import CallHistory
 from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.overlap import overlap
 from shardlang.jit.passes import spare_memory
 from shardlang.jit.tracing import Trace
 from shardlang.tensor import observers
@@ -44,10 +43,11 @@ class _Stage:
     """One program, ready to run."""
 
     def __init__(self, lowered: Lowered, compiler: Any, inputs: Sequence[Value] = ()) -> None:
-        self.nodes, self.program = relinked(lowered.recorded(estimates=False)), overlap(lowered.program)
+        self.nodes, self.program = relinked(lowered.recorded(estimates=False)), lowered.overlapped
         self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
+        self.joining = {s.index for s in self.program.body if isinstance(s, Emit) and s.joins}
         for i, value in enumerate(inputs):  # a gradient that is already in its input's layout takes that one's traits
             if value.is_sharded and (meta := self.emitted.get(i)) and meta.layout == value.meta.layout:
                 self.emitted[i] = meta.with_traits(value.meta.traits)
@@ -256,7 +256,7 @@ def _backward(ctx: Any, tangents: Sequence[Any]) -> list[Any]:
         if meta is None:
             found[index] = shards[0]
         elif direct and leaf is not None and leaf.requires_grad and not _torch.count_hooks(leaf):
-            reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index))
+            reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index), index in stage.joining)
         else:
             found[index] = wrap(call.made(LocalShards(meta, shards), index))
 

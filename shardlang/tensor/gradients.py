@@ -95,8 +95,11 @@ class GradientReducer:
         self._in_flight: collections.deque[_Bucket] = collections.deque()
         self._passes: set[int] = set()  # the backward passes that will end with `wait`
 
-    def accumulate(self, leaf: ShardedTensor, term: LocalShards) -> None:
-        """Add `term` to the leaf's gradient. Its shards become the gradient's."""
+    def accumulate(self, leaf: ShardedTensor, term: LocalShards, joins: bool = False) -> None:
+        """Add `term` to the leaf's gradient. Its shards become the gradient's.
+
+        If it `joins` the term that was given just before it, it leaves without waiting for those under way.
+        """
         gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.dtype)
         leaf._local.memory.trained = True
         term = _in_dtype(term, meta.dtype)
@@ -116,7 +119,7 @@ class GradientReducer:
             else:
                 gradient.unreduced.append(tensor)
             if not is_deferring():
-                self._enqueue(gradient)
+                self._enqueue(gradient, joins)
                 self._wait_after_backward()
 
     def finish(self, gradient: Gradient) -> None:
@@ -140,22 +143,22 @@ class GradientReducer:
             self._passes.add(number)
             _torch.after_backward(self.wait)
 
-    def _enqueue(self, gradient: Gradient) -> None:
+    def _enqueue(self, gradient: Gradient, joins: bool = False) -> None:
         gradient.queued = True
         nbytes = gradient.unreduced[-1].sharding.nbytes
         if not shares_bucket(nbytes):
-            return self._send([gradient])
+            return self._send([gradient], joins)
         if not shares_bucket(nbytes, self._filled_bytes):
-            self._send_filling()
+            self._send_filling(joins)
         self._filling.setdefault((gradient.meta.layout.mesh, gradient.meta.device), []).append(gradient)
         self._filled_bytes += nbytes
 
-    def _send_filling(self) -> None:
+    def _send_filling(self, joins: bool = False) -> None:
         self._filled_bytes = 0
         while self._filling:
-            self._send(self._filling.popitem()[1])
+            self._send(self._filling.popitem()[1], joins)
 
-    def _send(self, gradients: list[Gradient]) -> None:
+    def _send(self, gradients: list[Gradient], joins: bool) -> None:
         owners, terms = [], []
         for gradient in gradients:
             owners += [gradient for _ in gradient.unreduced]
@@ -164,7 +167,7 @@ class GradientReducer:
         if not terms:
             return
         nbytes = sum(term.sharding.nbytes for term in terms)
-        while self._in_flight and nbytes + sum(bucket.nbytes for bucket in self._in_flight) > IN_FLIGHT_BYTES:
+        while self._in_flight and not joins and nbytes + sum(b.nbytes for b in self._in_flight) > IN_FLIGHT_BYTES:
             self._wait_for_oldest()
         for gradient in owners:
             gradient.queued = True
