@@ -21,6 +21,7 @@ from shardlang.jit.jitted import jit
 from shardlang.nn.batches import shard_batch
 from shardlang.nn.loader import DataLoader
 from shardlang.nn.modules import register_state_dict_hooks, shard_module
+from shardlang.nn.optimizers import shard_optimizer
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan
 from shardlang.rules.binding import recover_broadcast
@@ -120,6 +121,7 @@ __all__ = [
     "shard_batch",
     "shard_map",
     "shard_module",
+    "shard_optimizer",
     "sharded_op",
     "show",
     "strategies",

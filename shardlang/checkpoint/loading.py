@@ -39,7 +39,9 @@ from shardlang.core.text import some_of
 from shardlang.nn.modules import named_tensors
 from shardlang.runtime.buckets import as_bytes
 from shardlang.runtime.job import device
+from shardlang.tensor.abstract import abstract_tensor
 from shardlang.tensor.factories import empty
+from shardlang.tensor.gradients import gradient_meta
 from shardlang.tensor.local_shards import LocalShards
 from shardlang.tensor.padding import carry, pad_like, unpad
 from shardlang.tensor.sharded import ShardedTensor, own_attributes, wrap
@@ -508,9 +510,11 @@ def _is_optimizer_state_dict(value: Any) -> bool:
 
 
 def _like_parameter(parameter: torch.Tensor, _: KeyPath, stored: TensorInfo) -> torch.Tensor:
-    """A tensor of an optimizer's state, in its parameter's layout if it has that shape."""
-    if stored.shape and unpad(parameter).shape == stored.shape:
-        return _empty_like(unpad(parameter), stored.dtype)
+    """A tensor of an optimizer's state, in the layout of its parameter's gradient if it has that shape."""
+    if stored.shape and (like := unpad(parameter)).shape == stored.shape:
+        if isinstance(parameter, ShardedTensor) and parameter.shape == stored.shape:
+            like = abstract_tensor(gradient_meta(parameter, parameter.dtype))
+        return _empty_like(like, stored.dtype)
     on_cpu = parameter.is_meta or not stored.shape
     return torch.empty(stored.shape, dtype=stored.dtype, device="cpu" if on_cpu else parameter.device)
 

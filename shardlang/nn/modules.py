@@ -212,15 +212,15 @@ def _only_stores(axis: int, parameters: Mapping[str, Layout]) -> bool:
     return not any(axis in axes_of(cut) for layout in parameters.values() for cut in layout.cuts[1:])
 
 
-def axis_numbers(axes: Axes, mesh: Mesh) -> tuple[int, ...]:
+def axis_numbers(axes: Axes, mesh: Mesh, option: str = "fully_sharded") -> tuple[int, ...]:
     known: dict[int | str, int] = {axis: axis for axis in range(mesh.ndim)}
     known |= {name: axis for axis, name in enumerate(mesh.names or ())}
     given = list(axes) if isinstance(axes, Collection) and not isinstance(axes, str) else [axes]
     for axis in given:
         if isinstance(axis, bool) or not isinstance(axis, int | str):
-            raise TypeError(f'fully_sharded takes mesh axes, such as 0, "dp" or ("dp", "cp"), not {axis!r}')
+            raise TypeError(f'{option} takes mesh axes, such as 0, "dp" or ("dp", "cp"), not {axis!r}')
         if axis not in known:
-            raise ShardingError(f"fully_sharded={axis!r} is no axis of {mesh}: use one of {list(known)}")
+            raise ShardingError(f"{option}={axis!r} is no axis of {mesh}: use one of {list(known)}")
     return tuple(sorted({known[axis] for axis in given}))
 
 

@@ -2,7 +2,8 @@
 
 A leaf's gradient may arrive with a sum pending, or in any layout. Each leaf keeps it in a `Gradient`, and not in
 PyTorch's own slot. The job's `GradientReducer` brings it to the leaf's layout, in buckets that travel while backward
-goes on, and waits for them when backward ends or when a `.grad` is read.
+goes on, and waits for them when backward ends or when a `.grad` is read. Under a sharded optimizer, that layout is
+split further.
 
 A hook takes each gradient out of PyTorch's slot as soon as it is there. That only serves overlap: reading `.grad`
 takes whatever is still in the slot.
@@ -21,6 +22,7 @@ import attrs
 import torch
 
 from shardlang import _torch
+from shardlang.core.cuts import split_further
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
@@ -58,11 +60,46 @@ class Gradient:
 
 def gradient_meta(leaf: ShardedTensor, given: torch.dtype) -> TensorMeta:
     """The layout and dtype in which the leaf keeps its gradient. With no `grad_dtype`, that is the `given` one."""
-    meta = leaf._local.meta
+    meta = slice_meta(leaf)
     dtype = (leaf.grad_dtype if leaf.is_leaf else None) or given
     if dtype is meta.layout.dtype and not meta.layout.pending:
         return meta
     return meta.with_layout(meta.layout.reduced().with_dtype(dtype))
+
+
+def slice_meta(leaf: ShardedTensor) -> TensorMeta:
+    """The leaf's meta, split as its gradient is."""
+    return split_meta(leaf._local.meta, leaf._gradient_axes) if leaf._gradient_axes else leaf._local.meta
+
+
+def split_gradient(leaf: ShardedTensor, axes: tuple[int, ...]) -> None:
+    """From now on, the leaf's gradient is split over `axes` too."""
+    if leaf._gradient_axes != axes:
+        grad, leaf._gradient_axes = read(leaf), axes
+        if grad is not None and not _is_in_layout(leaf, grad):
+            write(leaf, _in_layout(leaf, grad))
+
+
+@functools.lru_cache(maxsize=4096)
+def split_meta(meta: TensorMeta, axes: tuple[int, ...]) -> TensorMeta:
+    return meta if meta.layout.pending else meta.with_layout(split_layout(meta.layout, axes))
+
+
+@functools.lru_cache(maxsize=4096)
+def split_layout(layout: Layout, axes: tuple[int, ...]) -> Layout:
+    """`layout`, split over each of `axes` that it is replicated over, in the dimension that gives the smallest shards.
+
+    An axis that would leave half of its ranks idle is passed over, as gathering would cost more than scattering saved.
+    """
+    grid = layout.mesh.shape
+    for axis in axes:
+        if axis in layout.replica_axes:
+            cuts = layout.cuts
+            splits = ((*cuts[:d], split_further(cut, axis, grid), *cuts[d + 1 :]) for d, cut in enumerate(cuts))
+            best = min(map(layout.with_cuts, splits), key=lambda split: split.nbytes, default=layout)
+            if best.nbytes * grid[axis] < 2 * layout.nbytes:
+                layout = best
+    return layout
 
 
 def reduction_plan(term: Layout, target: TensorMeta) -> Plan:
@@ -270,7 +307,7 @@ def _collect(leaf: Any) -> None:
     if grad is None or gradient is None:
         return
     _pytorch_grad.__set__(leaf, None)
-    own, term = leaf._local.meta, getattr(grad, "_local", None)
+    own, term = slice_meta(leaf), getattr(grad, "_local", None)
     leaf._local.memory.trained = True
     is_current = term is not None and term.write_through is None and term.reduced is None
     if is_current and gradient.total is None and _is_final(term.meta, own) and not grad.requires_grad:

@@ -25,7 +25,7 @@ from shardlang.tensor.write_through import refreshed
 
 _Base: Any = torch.Tensor
 _make_wrapper, _STRIDED = _torch.make_wrapper, torch.strided  # `wrap` runs for every result
-_OWN = ("_local", "_gradient")
+_OWN = ("_local", "_gradient", "_gradient_axes")
 _ROLE = "_shardlang_role"  # in a pickle's attributes
 
 
@@ -46,6 +46,7 @@ class ShardedTensor(torch.Tensor):
 
     _local: LocalShards
     _gradient: Any = None  # a leaf's `gradients.Gradient`
+    _gradient_axes: tuple[int, ...] = ()  # the further mesh axes that split its gradient, for a sharded optimizer
     __torch_function__ = _torch.no_torch_function
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
@@ -89,7 +90,7 @@ class ShardedTensor(torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        """Always reduced, and in this tensor's layout."""
+        """Always reduced, and in this tensor's layout, which `shard_optimizer` splits further."""
         if _dynamo.DYNAMO_THREAD.describes_tensor:  # a rank must not reduce a gradient just because it compiles
             return None
         return gradients.read(self)

@@ -120,6 +120,11 @@ def test_whole_blocks_are_gathered_and_reduced_behind_compute():
 
 
 @four
+def test_sharded_optimizers():
+    importlib.import_module("test_optimizers").on_real_ranks()
+
+
+@four
 def test_a_mistake_is_an_error_on_every_rank_and_the_job_goes_on():
     for message in test_shard_map.MISTAKES:
         test_shard_map.check_mistake(message, sl.Mesh(4, "x"))
