@@ -12,6 +12,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.core.cuts import axes_of
+from shardlang.core.layout import Layout
 from shardlang.ops.along_dims import term_with_whole
 from shardlang.ops.indexing import held_indices
 from shardlang.ops.pointwise import widens
@@ -19,9 +20,13 @@ from shardlang.rules.call import Call, Result, dense_stride, fake_run
 from shardlang.rules.signature import Rule, names, spell
 from shardlang.rules.strategy import Site
 from shardlang.rules.table import Definition, implements, rule_for
-from shardlang.tensor.actions import to_layout
+from shardlang.runtime.transport import identity
+from shardlang.tensor import history
+from shardlang.tensor.actions import Argument, LocalCall, Task, compute
 from shardlang.tensor.dispatch import Primitive
+from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
 from shardlang.tensor.sharded import ShardedTensor, wrap
+from shardlang.tensor.write_through import current
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -154,18 +159,51 @@ def _norm(x: ShardedTensor, ord: float = 2, dim: Any = None, keepdim: bool = Fal
 
 @implements("_foreach_norm.Scalar")
 def _norms(op: Any, tensors: list[torch.Tensor], ord: float = 2, dtype: Any = None) -> list[torch.Tensor]:
-    """All the norms, for one collective: each is made pending over the axes of any, and they are stacked."""
-    groups: dict[Any, dict[int, ShardedTensor]] = defaultdict(dict)
+    """All the norms, for one local call and one collective."""
+    groups: dict[Any, dict[int, LocalShards]] = defaultdict(dict)
     for i, t in enumerate(tensors):
-        if isinstance(t, ShardedTensor) and t.sharding.split_axes:
-            groups[t.mesh, dtype or t.dtype][i] = _power(t, ord, None, False, wide(dtype or t.dtype))
+        if isinstance(t, ShardedTensor) and t.numel() and (t.is_floating_point() or t.is_complex()):
+            local = current(t._local)
+            layout = local.meta.layout
+            if not layout.pending:
+                groups[layout.mesh, local.meta.device, layout.dtype, layout.replicated][i] = local
     norms: dict[int, torch.Tensor] = {}
-    for (_, kind), powers in groups.items():
-        first = next(iter(powers.values())).sharding
-        layout = first.with_pending({a for p in powers.values() for a in p.sharding.pending}, first.reduction)
-        terms = torch.stack([wrap(to_layout(power._local, layout, borrow=True)) for power in powers.values()])
-        norms.update(zip(powers, _root(terms, ord).to(kind.to_real()).unbind(), strict=True))
+    for (_, _, own_dtype, is_whole), group in groups.items():
+        kind, operands = dtype or own_dtype, list(group.values())
+        terms = wrap(compute(_stacking_norms(tuple(x.meta for x in operands), ord, wide(kind)), operands)[0])
+        norms.update(zip(group, (terms if is_whole else _root(terms, ord)).to(kind.to_real()).unbind(), strict=True))
     return [norms[i] if i in norms else torch.linalg.vector_norm(t, ord, dtype=dtype) for i, t in enumerate(tensors)]
+
+
+@functools.lru_cache(maxsize=256)
+def _stacking_norms(metas: tuple[TensorMeta, ...], ord: float, dtype: torch.dtype) -> Task:
+    """A vector of the norms of whole tensors; or of split ones' `_power`s, pending over the axes of any."""
+    mesh, device = metas[0].layout.mesh, metas[0].device
+    axes = set() if metas[0].layout.replicated else {axis for meta in metas for axis in meta.layout.split_axes}
+    reduction = {math.inf: "max", -math.inf: "min"}.get(ord, "sum")
+    layout = Layout.whole((len(metas),), mesh, dtype.to_real()).with_pending(axes, reduction)
+    exponent = 1 if not axes or ord == 0 or math.isinf(ord) else ord
+
+    def call_at(position: int) -> LocalCall:
+        away = {axis for axis in axes if mesh.coords(position)[axis]}  # of replicas, only the first has a term
+        shards = [
+            Argument(i) if away <= set(meta.layout.split_axes) and 0 not in meta.layout.local_shape(position) else None
+            for i, meta in enumerate(metas)
+        ]
+        return LocalCall(_stacked_norms, (shards, ord, exponent, dtype, identity(reduction, layout.dtype), device))
+
+    result = dense_meta(layout, device, metas[0].transport)
+    return Task("norms", call_at, (result,), seed=history.seed_of("norms", ord))
+
+
+def _stacked_norms(shards: list, ord: float, exponent: float, dtype: torch.dtype, absent: float, device: Any) -> Tensor:
+    given = [shard for shard in shards if shard is not None]
+    if not given:
+        return torch.full((len(shards),), absent, dtype=dtype.to_real(), device=device)
+    norms = iter(torch._foreach_norm(given, ord, dtype=dtype))
+    filler = torch.full((), absent if exponent > 0 else math.inf, dtype=dtype.to_real(), device=device)
+    stacked = torch.stack([filler if shard is None else next(norms) for shard in shards])
+    return stacked if exponent == 1 else stacked**exponent
 
 
 def _moments(

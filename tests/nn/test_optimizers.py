@@ -205,6 +205,17 @@ def test_a_whole_jitted_step_in_mixed_precision():
     same(model.state_dict(), plain.float().state_dict())
 
 
+@pytest.mark.parametrize("order", [2, float("inf"), *([1, 0, 3, -1, -float("inf")] if LONG else [])])
+def test_the_norms_of_a_list_take_one_collective(order):
+    specs = {(5, 3): "S0S1", (1, 4): "S1R", (3,): "S01", (2, 2): "RR", (): ""}
+    tensors = list(map(torch.randn, specs))
+    given = [sl.shard(x, spec, MESH) for x, spec in zip(tensors, specs.values(), strict=True)]
+    with sl.record() as graph:
+        norms = torch._foreach_norm(given, order)
+    same(norms, torch._foreach_norm(tensors, order))
+    assert sum(len(node.plans) for node in graph.nodes) == 1
+
+
 def layers(specs, width=16, count=8):
     model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(count)))
     return sl.shard_module(model, specs, LINE), sl.randn((1024, width), "S0R", LINE), count * width * width * 4
