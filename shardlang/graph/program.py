@@ -207,10 +207,15 @@ class Emit(Instruction):
     """Hands over the gradient of input `index`."""
 
     index: int
-    joins: bool = False  # whether it leaves with the one just before it, and so must not wait for that to arrive
+    group: int | None = None  # the same for those that leave together, and so must not wait for one another
 
     def label(self) -> str:
         return f"gradient of input {self.index} = "
+
+
+def together(emits: Sequence[Emit]) -> list[Emit]:
+    """Copies of them, as one group."""
+    return [attrs.evolve(emit, group=emits[0].index) for emit in emits]
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -11,7 +12,7 @@ from shardlang.graph.nodes import Node
 from shardlang.graph.program import Emit, Instruction, Program, Reshard, Value, bucket_of
 from shardlang.plans.steps import Plan
 from shardlang.runtime.buckets import shares_bucket
-from shardlang.tensor.gradients import IN_FLIGHT_BYTES
+from shardlang.tensor.gradients import must_wait
 
 
 def with_reductions(program: Program, reductions: Mapping[int, Plan]) -> Program:
@@ -30,11 +31,17 @@ def with_reductions(program: Program, reductions: Mapping[int, Plan]) -> Program
     return attrs.evolve(program, body=tuple(reducer.body))
 
 
+class _Bucket(NamedTuple):
+    ending: list[Instruction]  # its wait, and then its gradients
+    nbytes: int
+    group: int | None
+
+
 class _Reducer:
     def __init__(self) -> None:
         self.body: list[Instruction] = []
         self._filling: list[Reshard] = []
-        self._in_flight: collections.deque[tuple[list[Instruction], int]] = collections.deque()
+        self._in_flight: collections.deque[_Bucket] = collections.deque()
         self._emits: dict[Reshard, Emit] = {}
 
     def enqueue(self, emit: Emit, route: Plan, node: Node | None) -> None:
@@ -45,27 +52,27 @@ class _Reducer:
         if not route.communicates:
             return self.body.extend([transfer, self._emits[transfer]])
         if not shares_bucket(term.nbytes):
-            return self._send([transfer], emit.joins)
+            return self._send([transfer], emit.group)
         if not shares_bucket(term.nbytes, _unreduced_bytes(self._filling)):
-            self._send_filling(emit.joins)
+            self._send_filling(emit.group)
         self._filling.append(transfer)
 
     def finish(self) -> None:
         self._send_filling()
-        self.body += [step for ending, _ in self._in_flight for step in ending]
+        self.body += [step for bucket in self._in_flight for step in bucket.ending]
 
-    def _send_filling(self, joins: bool = False) -> None:
+    def _send_filling(self, group: int | None = None) -> None:
         if self._filling:
-            self._send(self._filling, joins)
+            self._send(self._filling, group)
         self._filling = []
 
-    def _send(self, transfers: list[Reshard], joins: bool) -> None:
+    def _send(self, transfers: list[Reshard], group: int | None) -> None:
         nbytes = _unreduced_bytes(transfers)
-        while self._in_flight and not joins and nbytes + sum(size for _, size in self._in_flight) > IN_FLIGHT_BYTES:
-            self.body += self._in_flight.popleft()[0]
+        while must_wait(self._in_flight, nbytes, group):
+            self.body += self._in_flight.popleft().ending
         start, wait = bucket_of(transfers)
         self.body.append(start)
-        self._in_flight.append(([wait, *(self._emits[transfer] for transfer in transfers)], nbytes))
+        self._in_flight.append(_Bucket([wait, *(self._emits[transfer] for transfer in transfers)], nbytes, group))
 
 
 def _unreduced_bytes(transfers: list[Reshard]) -> int:

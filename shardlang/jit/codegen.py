@@ -168,7 +168,7 @@ class _Writer:
                 draw = LocalCall(draw_key, (real(step.meta), step.generator, step.steady))
                 yield f"{made} = {draw.source((), self.constants)}"
             case Emit():
-                yield f"emit({step.index}, [{self.listed(step.reads)}])"
+                yield f"emit({step.index}, [{self.listed(step.reads)}], {step.group})"
 
     def _slices(self, step: Reshard) -> Iterator[str]:
         meta = real(step.makes[0].meta)

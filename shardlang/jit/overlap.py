@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from shardlang.graph.nodes import block_of
-from shardlang.graph.program import Compute, Emit, Instruction, Program, Reshard, Value, bucket_of
+from shardlang.graph.program import Compute, Emit, Instruction, Program, Reshard, Value, bucket_of, together
 from shardlang.runtime.buckets import shares_bucket
 
 
@@ -246,8 +246,7 @@ def _emits_by_block(body: Sequence[Instruction], program: Program, gathers: list
     for run, following in itertools.zip_longest(runs, runs[1:]):
         after = run[-1][0] + 1
         place = next((p for p in range(after, following[0][0] if following else after) if p in waits), after)
-        largest_first = sorted((emit for _, emit in run), key=lambda emit: -emit.reads[0].nbytes)
-        found[place] = [attrs.evolve(emit, joins=i > 0) for i, emit in enumerate(largest_first)]
+        found[place] = together([emit for _, emit in run])
     return found
 
 

@@ -8,19 +8,18 @@ become equal regions, and so that gradients leave while backward goes on.
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import attrs
 
-from shardlang.graph.program import Apply, Compute, Draw, Emit, Instruction, Program, Reshard, Unwrap, Value
+from shardlang.graph.nodes import block_of
+from shardlang.graph.program import Apply, Compute, Draw, Emit, Instruction, Program, Reshard, Unwrap, Value, together
 from shardlang.plans.steps import Exchange, Plan
 from shardlang.tensor import checks
 from shardlang.tensor.gradients import IN_FLIGHT_BYTES
 
 MAX_UNCUT = 1000  # instructions
-_BLOCK = re.compile(r"(.*?(^|\.)[0-9]+)(\.|$)")  # a module's path, up to its first number
 
 
 @attrs.frozen(eq=False)
@@ -87,8 +86,7 @@ def _cut(stretch: list[Instruction]) -> Iterator[list[Instruction]]:
     start, block = 0, None
     for place, step in enumerate(stretch):
         if step.node is not None and not _is_view(step):
-            found = _BLOCK.match(step.node.module)
-            before, block = block, found and found[1]
+            before, block = block, block_of(step.node.module)
             if block != before and place > start:
                 yield stretch[start:place]
                 start = place
@@ -98,7 +96,7 @@ def _cut(stretch: list[Instruction]) -> Iterator[list[Instruction]]:
 def _around_region(stretch: list[Instruction], needed: set[Value], makers: dict[Value, Any]) -> list[Instruction]:
     """The keys that the stretch draws, its region, the views that are `needed` later, and its gradients."""
     draws = [step for step in stretch if isinstance(step, Draw)]
-    emits = [step for step in stretch if isinstance(step, Emit)]
+    emits = together([step for step in stretch if isinstance(step, Emit)])
     steps = [step for step in stretch if not isinstance(step, Draw | Emit)]
     if all(map(_is_view, steps)):
         return stretch

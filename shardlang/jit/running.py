@@ -47,7 +47,6 @@ class _Stage:
         self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
-        self.joining = {s.index for s in self.program.body if isinstance(s, Emit) and s.joins}
         for i, value in enumerate(inputs):  # a gradient that is already in its input's layout takes that one's traits
             if value.is_sharded and (meta := self.emitted.get(i)) and meta.layout == value.meta.layout:
                 self.emitted[i] = meta.with_traits(value.meta.traits)
@@ -250,13 +249,14 @@ def _backward(ctx: Any, tangents: Sequence[Any]) -> list[Any]:
     found: dict[int, Any] = {}
     direct, call = _torch.fills_every_grad(), CallHistory(tangents, ctx.call)
 
-    def emit(index: int, shards: list[torch.Tensor]) -> None:
+    def emit(index: int, shards: list[torch.Tensor], group: int | None) -> None:
         """A parameter's gradient goes to the reducer at once, so that its reduction overlaps the rest."""
         meta, leaf = stage.emitted[index], leaves.get(index)
         if meta is None:
             found[index] = shards[0]
         elif direct and leaf is not None and leaf.requires_grad and not _torch.count_hooks(leaf):
-            reducer_of(leaf).accumulate(leaf, call.made(LocalShards(meta, shards), index), index in stage.joining)
+            term = call.made(LocalShards(meta, shards), index)
+            reducer_of(leaf).accumulate(leaf, term, None if group is None else (call, group))
         else:
             found[index] = wrap(call.made(LocalShards(meta, shards), index))
 

@@ -15,7 +15,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -35,7 +35,9 @@ from shardlang.tensor.placing import redistribute
 from shardlang.tensor.sharded import ShardedTensor, local_of, wrap
 from shardlang.tensor.write_through import current, write_through_copy
 
-IN_FLIGHT_BYTES = 32 << 20  # unreduced gradients under way take at most this much, unless there is only one bucket
+IN_FLIGHT_BYTES = (
+    32 << 20
+)  # unreduced gradients under way take at most this much, unless they are of one bucket or group
 _DEFERRING = "shardlang.deferring"
 _pytorch_grad: Any = torch.Tensor.grad
 
@@ -120,6 +122,14 @@ class _Bucket(NamedTuple):
     gradients: list[Gradient]
     wait: Callable[[], list[LocalShards]]
     nbytes: int
+    group: Hashable
+
+
+def must_wait(in_flight: Sequence[Any], nbytes: int, group: Hashable) -> bool:
+    """Whether the oldest bucket under way has to arrive before one of `nbytes` leaves."""
+    if not in_flight or (group is not None and in_flight[0].group == group):
+        return False
+    return nbytes + sum(bucket.nbytes for bucket in in_flight) > IN_FLIGHT_BYTES
 
 
 class GradientReducer:
@@ -132,10 +142,10 @@ class GradientReducer:
         self._in_flight: collections.deque[_Bucket] = collections.deque()
         self._passes: set[int] = set()  # the backward passes that will end with `wait`
 
-    def accumulate(self, leaf: ShardedTensor, term: LocalShards, joins: bool = False) -> None:
+    def accumulate(self, leaf: ShardedTensor, term: LocalShards, group: Hashable = None) -> None:
         """Add `term` to the leaf's gradient. Its shards become the gradient's.
 
-        If it `joins` the term that was given just before it, it leaves without waiting for those under way.
+        The terms of one `group` are given one right after another, so none of them waits for another to arrive.
         """
         gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.dtype)
         leaf._local.memory.trained = True
@@ -156,7 +166,7 @@ class GradientReducer:
             else:
                 gradient.unreduced.append(tensor)
             if not is_deferring():
-                self._enqueue(gradient, joins)
+                self._enqueue(gradient, group)
                 self._wait_after_backward()
 
     def finish(self, gradient: Gradient) -> None:
@@ -180,22 +190,22 @@ class GradientReducer:
             self._passes.add(number)
             _torch.after_backward(self.wait)
 
-    def _enqueue(self, gradient: Gradient, joins: bool = False) -> None:
+    def _enqueue(self, gradient: Gradient, group: Hashable = None) -> None:
         gradient.queued = True
         nbytes = gradient.unreduced[-1].sharding.nbytes
         if not shares_bucket(nbytes):
-            return self._send([gradient], joins)
+            return self._send([gradient], group)
         if not shares_bucket(nbytes, self._filled_bytes):
-            self._send_filling(joins)
+            self._send_filling(group)
         self._filling.setdefault((gradient.meta.layout.mesh, gradient.meta.device), []).append(gradient)
         self._filled_bytes += nbytes
 
-    def _send_filling(self, joins: bool = False) -> None:
+    def _send_filling(self, group: Hashable = None) -> None:
         self._filled_bytes = 0
         while self._filling:
-            self._send(self._filling.popitem()[1], joins)
+            self._send(self._filling.popitem()[1], group)
 
-    def _send(self, gradients: list[Gradient], joins: bool) -> None:
+    def _send(self, gradients: list[Gradient], group: Hashable) -> None:
         owners, terms = [], []
         for gradient in gradients:
             owners += [gradient for _ in gradient.unreduced]
@@ -204,11 +214,12 @@ class GradientReducer:
         if not terms:
             return
         nbytes = sum(term.sharding.nbytes for term in terms)
-        while self._in_flight and not joins and nbytes + sum(b.nbytes for b in self._in_flight) > IN_FLIGHT_BYTES:
+        while must_wait(self._in_flight, nbytes, group):
             self._wait_for_oldest()
         for gradient in owners:
             gradient.queued = True
-        self._in_flight.append(_Bucket(owners, _reduce_gradients(terms, [owner.meta for owner in owners]), nbytes))
+        wait = _reduce_gradients(terms, [owner.meta for owner in owners])
+        self._in_flight.append(_Bucket(owners, wait, nbytes, group))
 
     def _wait_for_oldest(self) -> None:
         bucket = self._in_flight.popleft()
