@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 from shardlang.auto.solution import Solution
 from shardlang.core.errors import ShardingError
 from shardlang.core.text import format_bytes
-from shardlang.display import tables
+from shardlang.display import charts, tables
 from shardlang.display.summary import graph_of, nodes_of, summarise
 from shardlang.graph.nodes import Graph
 
@@ -38,7 +39,7 @@ def save(subject: Graph | Solution, path: str | os.PathLike[str]) -> None:
 def writer_for(path: str | os.PathLike[str]) -> Callable[[Graph | Solution], str]:
     match Path(path).suffix.lower():
         case ".html" | ".htm":
-            return lambda subject: _page(summarise(subject))
+            return lambda subject: _page(summarise(subject), graph_of(subject))
         case ".dot":
             return lambda subject: _dot(nodes_of(graph_of(subject)))
         case ".json":
@@ -46,16 +47,21 @@ def writer_for(path: str | os.PathLike[str]) -> Callable[[Graph | Solution], str
     raise ShardingError(f"cannot tell what to write to {path}: end its name with .html, .dot or .json")
 
 
-def _page(data: dict[str, Any]) -> str:
+def _page(data: dict[str, Any], graph: Graph) -> str:
     figures = "".join(
         f"<div><dd>{escape(value)}</dd><dt>{escape(name)}</dt></div>" for name, value in tables.headlines(data).items()
     )
+    parts = [*itertools.starmap(_details, charts.drawn(graph)), *map(_section, tables.sections(data))]
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>shardlang report</title><style>{_STYLE}</style>\n<h1>What this program costs</h1>"
+        f"<title>shardlang report</title><style>{_STYLE}{charts.STYLE}</style>\n<h1>What this program costs</h1>"
         f"<p>{escape(', '.join(data['meshes']))}. Bytes and memory are those of the busiest rank.</p>"
-        f"<dl>{figures}</dl>\n" + "\n".join(map(_section, tables.sections(data))) + "</html>\n"
+        f"<dl>{figures}</dl>\n{''.join(parts)}</html>\n"
     )
+
+
+def _details(title: str, body: str) -> str:
+    return f"<details open><summary>{escape(title)}</summary>{body}</details>\n"
 
 
 def _section(section: tables.Section) -> str:
@@ -65,7 +71,7 @@ def _section(section: tables.Section) -> str:
     rows = "".join(row(cells, "td") for cells in section.rows)
     table = f"<table><thead>{row(section.header, 'th')}</thead><tbody>{rows}</tbody></table>"
     body = f"<p>{escape(section.note)}</p><section>{table}</section>" if section.rows else "<p>None.</p>"
-    return f"<details open><summary>{escape(section.title)}</summary>{body}</details>"
+    return _details(section.title, body)
 
 
 def _dot(nodes: list[dict[str, Any]]) -> str:

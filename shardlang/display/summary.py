@@ -43,6 +43,8 @@ def summarise(subject: Graph | Solution) -> dict[str, Any]:
         data |= attrs.asdict(subject.estimate) | {"gap": subject.gap, "specs": subject.specs, "inputs": subject.inputs}
         data["communication_seconds"] = graph.timeline.communication_seconds if graph.timeline else graph.seconds
         data["exposed_seconds"] = subject.exposed_seconds
+    if graph.memory:
+        data["peak_by_kind"] = max(graph.memory, key=sum)._asdict()
     return data
 
 

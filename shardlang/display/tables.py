@@ -21,6 +21,7 @@ def headlines(data: dict[str, Any]) -> dict[str, str]:
     found["communication, estimated"] = format_seconds(data["communication_seconds"])
     if "peak" in data:
         found |= {
+            "of it exposed": format_seconds(data["exposed_seconds"]),
             "a step, estimated": format_seconds(data["seconds"]),
             "peak memory a rank": format_bytes(data["peak"]),
         }

@@ -16,7 +16,7 @@ import attrs
 
 from shardlang.graph.program import Compute, Instruction, Program, Reshard, StartBucket, Value, WaitBucket
 from shardlang.plans.steps import AllReduce, Plan, Step
-from shardlang.rules.costs import Hardware
+from shardlang.rules.costs import USUAL_HARDWARE, Hardware
 from shardlang.runtime.nccl import adds_exactly
 
 COMPUTE = "compute"  # the rank's own lane. The others are named for their mesh axes.
@@ -71,9 +71,24 @@ def timeline(
     return Timeline(tuple(rank.spans), (*ends, rank.now))
 
 
+def without_overlap(ops: Iterable[tuple[Sequence[Plan], float, str, bool]]) -> Timeline:
+    """Each op's plans, and then its seconds of compute. An op also has its module, and whether it is of backward."""
+    rank, ends = _Rank(USUAL_HARDWARE), []
+    for plans, seconds, module, backward in ops:
+        owner = _Owner(module, backward)
+        rank.block_on(_rounds(plans), owner)
+        rank.busy(seconds, owner.phase, owner)
+        ends.append(rank.now)
+    return Timeline(tuple(rank.spans), (*ends, rank.now))
+
+
 class _Owner(NamedTuple):
     module: str
     backward: bool
+
+    @property
+    def phase(self) -> str:
+        return "backward" if self.backward else "forward"
 
 
 class _Collective(NamedTuple):
@@ -119,12 +134,12 @@ class _Rank:
         self._in_flight: dict[Value, tuple[float, list[list[_Collective]], _Owner]] = {}
 
     def run(self, step: Instruction, in_backward: bool) -> None:
-        owner = _Owner(step.node.module, step.node.backward) if step.node else _Owner("", in_backward)
+        owner = _Owner(step.node.module if step.node else "", in_backward)
         match step:
             case Compute():
                 for route in step.task.joint.plans if step.task.joint else ():
                     self.block_on(_rounds([route]), owner)
-                self.busy(self._hardware.seconds(step.work()), "backward" if owner.backward else "forward", owner)
+                self.busy(self._hardware.seconds(step.work()), owner.phase, owner)
             case Reshard():
                 self.block_on(_rounds([step.plan]), owner)
             case StartBucket():

@@ -1,11 +1,13 @@
 """Pictures, reports and the command."""
 
+import collections
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import models
 import pytest
@@ -17,6 +19,7 @@ from torch import nn
 import shardlang as sl
 from shardlang import testing
 from shardlang.cli import main
+from shardlang.display.recorded import memory_of, timeline_of
 
 MESH = sl.Mesh((2, 2), ("dp", "tp"))
 ODD_NAME = '<img src=x onerror=document·title=1>"\\N&lt;[bold]'
@@ -181,6 +184,59 @@ def test_advice_on_a_solution_beats_the_solution(fully_sharded, tmp_path):
         assert max(changed.received) <= change["bytes_after"] < change["bytes_before"] == max(solution.received)
 
 
+def deep_page(path, layers):
+    with torch.device("meta"):
+        model, x = nn.Sequential(), torch.empty(8192, 1024)
+        model.add_module(ODD_NAME, nn.Sequential(*(nn.Linear(1024, 1024, False) for _ in range(layers))))
+    (solution := sl.price(model, x, MESH, {"*": "S01..."}, inputs={0: "S01R"})).save(path)
+    return solution, [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", path.read_text())]
+
+
+def areas(svg):
+    """By title, the heights and widths of the steps of each filled area."""
+    found = collections.defaultdict(list)
+    for path in svg.iter("path"):
+        bottom, left = float(path.get("d").split()[1].partition("V")[0]), 0.0
+        for top, right in re.findall(r"V([0-9.]+)H([0-9.]+)", path.get("d")):
+            found[path.findtext("title")].append((bottom - float(top), float(right) - left))
+            left = float(right)
+    return found
+
+
+@pytest.mark.parametrize("layers", [3, 80])
+def test_the_pictures_are_to_scale_and_small(tmp_path, layers):
+    solution, pictures = deep_page(tmp_path / "report.html", layers)
+    assert len(pictures) == 4 and (tmp_path / "report.html").stat().st_size < 100_000
+    memory, times = map(areas, pictures[:2])
+    tallest = max(height for steps in memory.values() for height, _ in steps)
+    weights = layers * 1024 * 1024  # bytes on each of four ranks
+    assert memory["parameters"] == [(pytest.approx(tallest * weights / solution.peak, abs=1), 1000)]
+    assert memory["optimizer state"] == [(pytest.approx(tallest * 3 * weights / solution.peak, abs=1), 1000)]
+    lane = max(height for height, _ in times["waiting for communication"])
+    computing = sum(h * width for name in ("forward", "backward", "optimizer") for h, width in times[name])
+    assert computing / (lane * 1000) == pytest.approx(solution.compute_seconds / solution.seconds, abs=0.02)
+    assert any(title.text.startswith(f"{ODD_NAME}.2, backward") for title in pictures[1].iter("title"))
+
+
+def test_a_recorded_graph_is_drawn_from_what_its_ops_tell():
+    x, w = sl.ones((1024, 512), "S0R", MESH), sl.ones((512, 256), "RR", MESH)
+    with sl.record() as graph:
+        y = (x @ w).t().exp()
+        y.neg().reshard("RR")
+    result = 512 * 256 * 4
+    assert [use.activations // result for use in memory_of(graph)] == [1, 1, 2, 2, 3, 0]
+    times = timeline_of(graph)
+    assert times.spans[0].seconds == pytest.approx(2 * 512 * 512 * 256 / 100e12)
+    assert times.exposed_seconds == pytest.approx(graph.seconds)
+
+
+def test_an_empty_graph_has_a_page_without_pictures(tmp_path):
+    with sl.record() as graph:
+        pass
+    graph.save(tmp_path / "report.html")
+    assert "<svg" not in (tmp_path / "report.html").read_text()
+
+
 @pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_browser_keeps_names_as_text(tmp_path):
@@ -190,7 +246,7 @@ def test_the_page_in_a_browser_keeps_names_as_text(tmp_path):
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert "<title>shardlang report</title>" in dom and "&lt;img src=x" in dom and "test_display.py:" in dom
-    assert not re.search("<(img|script|link)", dom)
+    assert not re.search("<(img|script|link)", dom) and dom.count("</svg>") == 4
     assert dom.index("avoidable moves") < dom.index("By module") < dom.index("<summary>Collectives")
 
 
