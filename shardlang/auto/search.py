@@ -27,7 +27,7 @@ from shardlang.core.spec import Spec
 from shardlang.core.text import format_bytes, read_bytes
 from shardlang.graph.evaluator import OpLayouts, without_collection
 from shardlang.graph.program import Apply, Value
-from shardlang.nn.modules import Axes, tied_names
+from shardlang.nn.modules import Axes, axis_numbers, tied_names
 from shardlang.nn.precision import precision_from
 from shardlang.rules.costs import Hardware
 from shardlang.runtime.job import runs_here, transport_for
@@ -115,14 +115,17 @@ def price(
     fully_sharded: Axes | None = None,
     compute_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
+    optimizer_axis: Axes | None = None,
 ) -> Solution:
     """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated.
 
     `fully_sharded`, `compute_dtype` and `reduce_dtype` are as in `shard_module`. They replace a solution's own.
+    `optimizer_axis` is the `axis` of `shard_optimizer`.
     """
     given = specs if isinstance(specs, Solution) else Solution(mesh, specs)
     precision = precision_from(compute_dtype or given.compute_dtype, reduce_dtype or given.reduce_dtype)
     step = TracedStep(module, args, kwargs, mesh, training, hardware or Hardware(), precision)
+    step.optimizer_axes = axis_numbers(() if optimizer_axis is None else optimizer_axis, mesh, "optimizer_axis")
     given = attrs.evolve(given, **precision._asdict())
     if fully_sharded is not None:
         given = attrs.evolve(given, mesh=mesh, fully_sharded=fully_sharded)

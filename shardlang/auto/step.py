@@ -36,6 +36,7 @@ from shardlang.rules.strategy import Strategy
 from shardlang.rules.traits import FULL_PRECISION, Precision
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor.abstract import AbstractValue
+from shardlang.tensor.gradients import split_layout
 from shardlang.tensor.local_shards import TensorMeta, meta_of
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -58,6 +59,8 @@ class Estimate:
 
 class TracedStep:
     """Forward, and in training the backward pass from the first differentiable output, and the optimizer."""
+
+    optimizer_axes: tuple[int, ...] = ()  # those of `shard_optimizer`
 
     def __init__(
         self,
@@ -116,8 +119,21 @@ class TracedStep:
     def state_of(self, value: Value, layout: Layout) -> MemoryUse:
         """What one of the trace's inputs takes during the optimizer's step."""
         if value in self.trained:
-            return MemoryUse(layout.nbytes, layout.nbytes, round(layout.nbytes * self.hardware.optimizer_states))
+            updated = self._slice_of(layout).nbytes
+            return MemoryUse(layout.nbytes, updated, round(updated * self.hardware.optimizer_states))
         return MemoryUse(activations=layout.nbytes) if value in self.inputs.values() else MemoryUse(layout.nbytes)
+
+    def _slice_of(self, layout: Layout) -> Layout:
+        """The layout of a trained parameter's gradient and optimizer state."""
+        return split_layout(layout, self.optimizer_axes)
+
+    def _scattering(self, stage: Lowered) -> Lowered:
+        """With each parameter's gradient reduced to its slice."""
+        inputs, routes = self.trace.forward.inputs, dict(stage.reductions)
+        for i, route in stage.reductions.items():
+            if i < len(inputs) and inputs[i] in self.trained:
+                routes[i] = plan(route.src, self._slice_of(route.dst))
+        return attrs.evolve(stage, reductions=routes)
 
     def price(
         self, layouts: Mapping[Value, Layout], constraints: Constraints, fully_sharded: Axes | None = None
@@ -132,11 +148,18 @@ class TracedStep:
         return Planner(self.trace, self._metas(layouts, fully_sharded), constraints).usual_step()
 
     def estimate(self, layouts: Mapping[Value, Layout], stages: list[Lowered]) -> tuple[Estimate, Graph]:
+        stages = list(map(self._scattering, stages)) if self.optimizer_axes else stages
         results, graph = stages[0].program.outputs[: len(self.trace.forward.outputs)], self._graph(stages)
         state = {v: layouts.get(v) or v.meta.layout for v in self.trace.forward.inputs if v.is_sharded}
-        updating = self.hardware.update_seconds(sum(state[value].nbytes for value in self.trained))
+        updating = self.hardware.update_seconds(sum(self._slice_of(state[value]).nbytes for value in self.trained))
         held = added(self.state_of(value, layout) for value, layout in state.items())
         finishing = [plan(v.meta.layout, v.meta.layout.reduced()) for v in results if v.is_sharded]
+        for name, value in self.owned.items():
+            if value in self.trained and (route := plan(self._slice_of(state[value]), state[value])).communicates:
+                node = Node(len(graph.nodes), "gather_parameters", name.rpartition(".")[0], "", True, params=(name,))
+                node.plans, node.inputs, node.strategy = [route], (route.src,), Strategy((route,), (route.dst,))
+                graph.nodes.append(node)
+                finishing.append(route)
         programs = [stage.as_priced() for stage in stages]
         graph.timeline = timeline(programs, self.hardware, finishing, updating)
         graph.memory = [*memory_over_step(programs, len(results), held._replace(gradients=0)), held]

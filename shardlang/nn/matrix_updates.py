@@ -72,6 +72,7 @@ class _Chain:
     ops: collections.deque[_Op] = attrs.Factory(collections.deque)
     seconds: float = 0.0  # of those ops, on one rank
     owner: Mesh | None = None
+    joined_to: _Chain | None = None  # which has taken over its ops
     layouts: dict[tuple[int, ...], Layout] = attrs.Factory(dict)  # by shape, those of its operands on the mesh
     copies: dict[Hashable, ShardedTensor] = attrs.Factory(dict)  # on the owner, of tensors on the mesh
 
@@ -162,18 +163,38 @@ class MatrixUpdates(observers.Observer):
             return proceed(op, args, kwargs)
         with self.working():
             tensors = leaves_of((args, kwargs), ShardedTensor)
-            chains = set(filter(None, map(self._chain_of, tensors)))
-            starts = not chains and _is_matrix_op(op) and _has_split_matrices(tensors)
-            if starts and (stacks := _split_by_batch(op, tensors)):
-                return proceed(op, *_with_operands((args, kwargs), stacks))
-            if starts or len(chains) == 1:
-                chain = _Chain(self, _first_split(tensors)) if starts else next(iter(chains))
-                if (abstract := _without_data(op, args, kwargs, chain)) is not None:
-                    return self._defer(chain, op, args, kwargs, *abstract)
+            chains = list(dict.fromkeys(filter(None, map(self._chain_of, tensors))))
+            chain = self._joined(chains, op)
+            if chain and (abstract := _without_data(op, args, kwargs, chain)):
+                return self._defer(chain, op, args, kwargs, *abstract)
             if chains:
                 self.flush()
                 bring_back(tensors)
+            if _is_matrix_op(op) and _has_split_matrices(tensors):
+                if stacks := _split_by_batch(op, tensors):
+                    return proceed(op, *_with_operands((args, kwargs), stacks))
+                chain = _Chain(self, _first_split(tensors))
+                if abstract := _without_data(op, args, kwargs, chain):
+                    return self._defer(chain, op, args, kwargs, *abstract)
             return proceed(op, args, kwargs)
+
+    def _joined(self, chains: list[_Chain], op: Any) -> _Chain | None:
+        """The one chain that an op on these belongs to. Only a product joins several, as a sum may be over all."""
+        if len(chains) == 1:
+            return chains[0]
+        owners = {chain.owner for chain in chains} - {None}
+        if not _is_matrix_op(op) or len(owners) > 1 or len({chain.home.layout.mesh for chain in chains}) != 1:
+            return None
+        first, *others = chains
+        for other in others:
+            first.ops += other.ops
+            first.seconds += other.seconds
+            first.layouts |= other.layouts
+            first.owner = first.owner or other.owner
+            other.joined_to = first
+            self._chains.pop(other, None)
+        self._chains[first] = None
+        return first
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -190,7 +211,10 @@ class MatrixUpdates(observers.Observer):
             has_left_owner = not isinstance(_base(tensor), Deferred)  # and its views must follow
             if has_left_owner or tensor._chain.updates is not self:
                 bring_back([tensor])
-        return tensor._chain if isinstance(tensor, Deferred) else self._claims.get(_memory(tensor))
+        chain = tensor._chain if isinstance(tensor, Deferred) else self._claims.get(_memory(tensor))
+        while chain and chain.joined_to:
+            chain = chain.joined_to
+        return chain
 
     def _defer(self, chain: _Chain, op: Any, args: tuple, kwargs: dict, operands: list[Tensor], returned: Any) -> Any:
         aliased = args[:1] if is_view(op) else written_leaves(op, args, kwargs)

@@ -17,14 +17,16 @@ import torch
 from torch.optim import Optimizer
 
 from shardlang import _torch
+from shardlang.core.cuts import whole as whole_cut
 from shardlang.core.errors import ShardingError, needs_data
 from shardlang.core.layout import Layout
 from shardlang.nn.matrix_updates import MatrixUpdates, bring_back
 from shardlang.nn.modules import Axes, axis_numbers
 from shardlang.plans.planner import plan
+from shardlang.rules.schemas import overloads
 from shardlang.runtime.buckets import shares_bucket
 from shardlang.tensor import gradients, observers
-from shardlang.tensor.actions import move, start
+from shardlang.tensor.actions import move, start, to_layout
 from shardlang.tensor.dispatch import primitive
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, in_order
 from shardlang.tensor.placing import redistribute
@@ -32,6 +34,7 @@ from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current, record_write, refreshed
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
+_FACTORIES = frozenset(overloads("new_zeros new_ones new_full new_empty"))
 _SHARDING = "_shardlang_sharding"  # the optimizer's attribute that holds its `_Sharding`
 
 
@@ -131,6 +134,17 @@ class _Slice(NamedTuple):
     local: LocalShards  # and inside it
 
 
+class _Step(MatrixUpdates):
+    """Also splits new state at once. Adafactor's factors, left whole for one step, would make its whole update so."""
+
+    def call(self, op: Any, args: tuple, kwargs: dict, proceed: observers.Proceed) -> Any:
+        result = super().call(op, args, kwargs, proceed)
+        if op not in _FACTORIES or type(result) is not ShardedTensor or result.shape == args[0].shape:
+            return result
+        layout = _broadcast_along(result, args[0].sharding)
+        return wrap(to_layout(result._local, layout)) if layout and layout.split_axes else result
+
+
 class _Sharding:
     """What `shard_optimizer` keeps on one optimizer."""
 
@@ -153,7 +167,7 @@ class _Sharding:
         for parameter, _, local in slices:
             parameter._local = local
         try:
-            with MatrixUpdates().deferring():
+            with _Step().deferring():
                 yield
         finally:
             _restore(slices)
@@ -262,21 +276,26 @@ def _split_items(state: Any, parameter: ShardedTensor, like: TensorMeta) -> None
 def _state_meta(value: torch.Tensor, parameter: ShardedTensor, like: TensorMeta) -> TensorMeta | None:
     """Where one tensor of a parameter's state belongs; None if it stays. `like` is the meta of the slice.
 
-    One of the parameter's shape goes with the slice, and any other matrix is split. Vectors, such as Adafactor's, are
-    small. A view, or what shares the parameter's memory, would lose its meaning in a copy.
+    One that broadcasts to the parameter goes with the slice, and any other matrix is split. A view, or what shares the
+    parameter's memory, would lose its meaning in a copy.
     """
     own = value._local.meta.layout if isinstance(value, ShardedTensor) else None
     if own is like.layout or (own and value._local.memory is parameter._local.memory):
         return None
     if _torch.base_of(value) is not None or value.layout != torch.strided or value.device != like.device:
         return None
-    if value.shape == like.shape:
-        layout = like.layout.reduced().with_dtype(value.dtype)
-    elif sum(size > 1 for size in value.shape) > 1:
+    layout = _broadcast_along(value, like.layout)
+    if layout is None and sum(size > 1 for size in value.shape) > 1:
         given = (
             own if own and own.mesh == like.layout.mesh else Layout.whole(value.shape, like.layout.mesh, value.dtype)
         )
         layout = gradients.split_layout(given.reduced(), parameter._gradient_axes)
-    else:
+    return None if layout is None or layout == own else dense_meta(layout, like.device, like.transport, value.stride())
+
+
+def _broadcast_along(value: torch.Tensor, layout: Layout) -> Layout | None:
+    """`layout`, less the cuts of the dimensions in which `value` has size 1; None if their shapes differ otherwise."""
+    sizes = list(zip(value.shape, layout.shape, layout.cuts, strict=False))
+    if value.ndim != layout.ndim or any(size not in (1, full) for size, full, _ in sizes):
         return None
-    return None if layout == own else dense_meta(layout, like.device, like.transport, value.stride())
+    return Layout.of((cut if size == full else whole_cut(1) for size, full, cut in sizes), layout.mesh, value.dtype)

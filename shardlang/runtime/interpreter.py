@@ -381,6 +381,8 @@ def _unpack(shard: torch.Tensor, region: Region, flat: torch.Tensor) -> None:
 
 def copy_region(target: torch.Tensor, put: Region, source: torch.Tensor, taken: Region) -> None:
     for to, block in zip(_views(target, put), _views(source, taken), strict=True):
+        if 1 in to.shape:  # a block that is copied onto itself must have the same strides, also where they mean nothing
+            to, block = to.squeeze(), block.squeeze()
         to.copy_(block)
 
 

@@ -64,10 +64,10 @@ def preconditioned(p, grad, state):
     """As Shampoo: one factor is a plain tensor that is written to, and the other is assigned."""
     if not state:
         state.update(left=torch.eye(len(p), dtype=p.dtype), right=torch.eye(p.shape[1], dtype=p.dtype))
-    state["left"].addmm_(grad, grad.T)
-    state["right"] = state["right"] + grad.T @ grad
     roots = [(q * values**-0.25) @ q.T for values, q in map(torch.linalg.eigh, state.values())]
     p -= 0.05 * roots[0] @ grad @ roots[1]
+    state["left"].addmm_(grad, grad.T)
+    state["right"] = state["right"] + grad.T @ grad
 
 
 def unruly(p, grad, state):
@@ -233,6 +233,32 @@ def test_a_step_sends_data_parallelisms_bytes_in_buckets(run, monkeypatch):
         optimizer.step()
     assert set(graph.received) == {2 * weights * 3 // 4} and len(started) == 2
     assert sum(state["exp_avg"].shards[0].nbytes for state in optimizer.state.values()) == weights // 4
+
+
+@pytest.mark.parametrize("foreach", [False, True] if LONG else [False])
+def test_adafactor_sends_only_vectors_besides(foreach):
+    model, x, weights = layers({}, width=64, count=2)
+    optimizer = sl.shard_optimizer(optim.Adafactor(model.parameters(), foreach=foreach), "dp")
+    model(x).backward(torch.ones_like(x))
+    with sl.record() as graph:
+        optimizer.step()
+    assert max(graph.received) < 1.05 * weights * 3 / 4
+
+
+def test_channels_last_weights_with_dimensions_of_size_one():
+    plain, x = nn.Conv2d(5, 8, 1).to(memory_format=torch.channels_last), torch.randn(4, 5, 2, 2)
+    model = sl.shard_module(copy.deepcopy(plain), {}, LINE)
+    for own, optimizer in [(plain, optim.SGD(plain.parameters())), (model, optim.SGD(model.parameters()))]:
+        own(x).sum().backward()
+        (optimizer if own is plain else sl.shard_optimizer(optimizer, 0)).step()
+    same(model.state_dict(), plain.state_dict())
+
+
+def test_price_counts_the_split_state_and_the_gather():
+    model, x, weights = layers({}, count=2)
+    priced = sl.price(model, x, LINE, {}, optimizer_axis=0)
+    assert priced.estimate.state == weights + 3 * weights // 4 + x.sharding.nbytes
+    assert set(priced.received) == {2 * weights * 3 // 4}
 
 
 @pytest.mark.parametrize(("specs", "gathered"), [({}, 3 / 4), ({"*": "S0R"}, 0)])
