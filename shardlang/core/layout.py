@@ -124,6 +124,13 @@ class Layout:
         gone = set(axes)
         return self.with_cuts(cutting.without(cut, gone, self.mesh.shape) for cut in self.cuts)
 
+    def broadcast_from(self, shape: Sequence[int]) -> Layout | None:
+        """The layout in which a tensor of `shape` broadcasts to this one, shard by shard; None if it cannot."""
+        pairs = list(zip(reversed(shape), reversed(self.cuts), strict=False))[::-1]
+        if len(shape) > self.ndim or any(size not in (1, cutting.size_of(cut)) for size, cut in pairs):
+            return None
+        return self.with_cuts(cut if size == cutting.size_of(cut) else cutting.whole(1) for size, cut in pairs)
+
     def reduced(self) -> Layout:
         """The same cuts, with no reduction pending."""
         return self.with_pending(())

@@ -17,7 +17,6 @@ import torch
 from torch.optim import Optimizer
 
 from shardlang import _torch
-from shardlang.core.cuts import whole as whole_cut
 from shardlang.core.errors import ShardingError, needs_data
 from shardlang.core.layout import Layout
 from shardlang.nn.matrix_updates import MatrixUpdates, bring_back
@@ -25,6 +24,7 @@ from shardlang.nn.modules import Axes, axis_numbers
 from shardlang.plans.planner import plan
 from shardlang.rules.schemas import overloads
 from shardlang.runtime.buckets import shares_bucket
+from shardlang.runtime.transport import Shards
 from shardlang.tensor import gradients, observers
 from shardlang.tensor.actions import move, start, to_layout
 from shardlang.tensor.dispatch import primitive
@@ -141,7 +141,7 @@ class _Step(MatrixUpdates):
         result = super().call(op, args, kwargs, proceed)
         if op not in _FACTORIES or type(result) is not ShardedTensor or result.shape == args[0].shape:
             return result
-        layout = _broadcast_along(result, args[0].sharding)
+        layout = _aligned_with(args[0].sharding, result)
         return wrap(to_layout(result._local, layout)) if layout and layout.split_axes else result
 
 
@@ -150,7 +150,7 @@ class _Sharding:
 
     def __init__(self, axis: Axes) -> None:
         self.axis = axis
-        self._views: dict[LocalShards, list[torch.Tensor]] = {}  # the last step's slices that were not copies
+        self._views: dict[tuple[LocalShards, TensorMeta], Shards] = {}  # the last step's slices, unless copies
 
     def split_gradients(self, parameters: list[ShardedTensor]) -> None:
         meshes = [parameter.mesh for parameter in parameters]
@@ -178,11 +178,11 @@ class _Sharding:
             whole, meta = parameter._local, gradients.slice_meta(parameter)
             if meta is whole.meta or not (parameter.requires_grad or parameter.grad is not None):
                 continue
-            shards = earlier.get(refreshed(whole))
-            if shards is None or [shard.shape for shard in shards] != meta.local_shapes:
+            shards = earlier.get((refreshed(whole), meta))
+            if shards is None or not _are_views(shards, whole):
                 shards = _own_parts(whole, meta)
-            if list(map(_torch.storage_id, shards)) == list(map(_torch.storage_id, whole.shards)):
-                self._views[whole] = shards
+            if _are_views(shards, whole):
+                self._views[whole, meta] = shards
             local = LocalShards(meta, shards).with_past_of(whole)
             local.memory.trained = whole.memory.trained
             slices.append(_Slice(parameter, whole, local))
@@ -197,7 +197,11 @@ class _Sharding:
                     _split_items(state, parameter, gradients.slice_meta(parameter))
 
 
-def _own_parts(whole: LocalShards, meta: TensorMeta) -> list[torch.Tensor]:
+def _are_views(shards: Shards, whole: LocalShards) -> bool:
+    return list(map(_torch.storage_id, shards)) == list(map(_torch.storage_id, whole.shards))
+
+
+def _own_parts(whole: LocalShards, meta: TensorMeta) -> Shards:
     """Views where a slice is dense, as one along the first dimension is; or else copies. Nothing is sent."""
     with observers.observing(alone=True):
         parts = move(whole, plan(whole.meta.layout, meta.layout), meta, borrow=True).shards
@@ -276,7 +280,7 @@ def _split_items(state: Any, parameter: ShardedTensor, like: TensorMeta) -> None
 def _state_meta(value: torch.Tensor, parameter: ShardedTensor, like: TensorMeta) -> TensorMeta | None:
     """Where one tensor of a parameter's state belongs; None if it stays. `like` is the meta of the slice.
 
-    One that broadcasts to the parameter goes with the slice, and any other matrix is split. A view, or what shares the
+    One that lines up with the parameter goes with the slice, and any other matrix is split. A view, or what shares the
     parameter's memory, would lose its meaning in a copy.
     """
     own = value._local.meta.layout if isinstance(value, ShardedTensor) else None
@@ -284,7 +288,7 @@ def _state_meta(value: torch.Tensor, parameter: ShardedTensor, like: TensorMeta)
         return None
     if _torch.base_of(value) is not None or value.layout != torch.strided or value.device != like.device:
         return None
-    layout = _broadcast_along(value, like.layout)
+    layout = _aligned_with(like.layout, value)
     if layout is None and sum(size > 1 for size in value.shape) > 1:
         given = (
             own if own and own.mesh == like.layout.mesh else Layout.whole(value.shape, like.layout.mesh, value.dtype)
@@ -293,9 +297,8 @@ def _state_meta(value: torch.Tensor, parameter: ShardedTensor, like: TensorMeta)
     return None if layout is None or layout == own else dense_meta(layout, like.device, like.transport, value.stride())
 
 
-def _broadcast_along(value: torch.Tensor, layout: Layout) -> Layout | None:
-    """`layout`, less the cuts of the dimensions in which `value` has size 1; None if their shapes differ otherwise."""
-    sizes = list(zip(value.shape, layout.shape, layout.cuts, strict=False))
-    if value.ndim != layout.ndim or any(size not in (1, full) for size, full, _ in sizes):
-        return None
-    return Layout.of((cut if size == full else whole_cut(1) for size, full, cut in sizes), layout.mesh, value.dtype)
+def _aligned_with(layout: Layout, value: torch.Tensor) -> Layout | None:
+    """For a tensor of `layout`'s shape, or a statistic of its rows or its columns, the cuts that they share."""
+    is_of_rows = value.ndim and value.shape == layout.shape[:-1]
+    found = layout.with_cuts(layout.cuts[:-1]) if is_of_rows else layout.broadcast_from(value.shape)
+    return found and found.reduced().with_dtype(value.dtype)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import nn
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.rules.traits import Precision
-from shardlang.tensor.lazy_casts import lazy_cast
+from shardlang.tensor.lazy_casts import lazy_cast, was_written_to
 
 Tensor = torch.Tensor
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -155,8 +156,17 @@ class CastingForward:
             args, kwargs = _cast_floats((args, kwargs), self.dtype)
         if not is_outermost:
             return self.__wrapped__(*args, **kwargs)
-        with _torch.in_thread_cell(_CASTS, {}):
-            return self.__wrapped__(*args, **kwargs)
+        casts: _Casts = {}
+        with _torch.in_thread_cell(_CASTS, casts):
+            result = self.__wrapped__(*args, **kwargs)
+        for cast in filter(was_written_to, casts.values()):
+            name = getattr(getattr(cast, _PARAMETER), "_shardlang_name", f"a weight of shape {tuple(cast.shape)}")
+            warnings.warn(
+                f"{type(self.module).__name__}.forward wrote to {name}, and under compute_dtype that changed only its "
+                "cast. To keep such a value, make it a buffer, or write to it outside forward.",
+                stacklevel=1,
+            )
+        return result
 
     def _refuses_other_dtypes(self) -> bool:
         """Whether it is one of PyTorch's own layers, which would raise if its input's dtype were not its weights'."""

@@ -38,13 +38,15 @@ def _listwise(call: Call) -> Strategy:
 
 
 def _shared(column: tuple[Operand, ...]) -> Layout:
-    """The first tensor's layout, unless another tensor broadcasts along a dimension."""
-    first = column[0].layout
-    return first.reduced() if all(o.shape in (first.shape, ()) for o in column) else first.gathered()
+    """The layout of the first tensor that the others broadcast to; or whole, if there is none."""
+    for model in column:
+        if all(o.shape == model.shape or model.layout.broadcast_from(o.shape) for o in column):
+            return model.layout.reduced()
+    return column[0].layout.gathered()
 
 
 def _like(shape: tuple[int, ...], dtype: Any, model: Layout) -> Layout:
-    return model.with_dtype(dtype) if shape == model.shape else Layout.whole(shape, model.mesh, dtype)
+    return (model.broadcast_from(shape) or Layout.whole(shape, model.mesh, dtype)).with_dtype(dtype)
 
 
 TABLE.define_default(_is_listwise, strategy=_listwise, value_blind=True)

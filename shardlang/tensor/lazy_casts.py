@@ -29,6 +29,11 @@ def lazy_cast(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return _Cast.apply(weight, dtype)
 
 
+def was_written_to(cast: torch.Tensor) -> bool:
+    local = vars(cast).get("_local")
+    return local is not None and local.memory.version > 0
+
+
 class LazyCast(ShardedTensor):
     """A cast or a transpose of `_source`, which `_make` computes from it. It has `_local` only while an op runs.
 
@@ -70,7 +75,7 @@ class LazyCast(ShardedTensor):
         return self._local
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.clone().__deepcopy__(memo) if not self.is_leaf else self.detach().clone()
+        return self.clone().__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)

@@ -181,6 +181,20 @@ def test_a_step_between_forward_and_backward_is_refused():
         loss.backward()
 
 
+def test_a_write_in_forward_changes_only_the_cast_and_warns():
+    class Clamped(nn.Linear):
+        def forward(self, x):
+            transposed = self.weight.t()
+            self.weight.data.clamp_(-0.1, 0.1)
+            return x @ transposed
+
+    plain, x = Clamped(4, 4), torch.randn(3, 4, dtype=F64)
+    model = sharded(plain)
+    with pytest.warns(UserWarning, match="wrote to weight"):
+        same(model(x), on_casts(plain, F64, x))
+    exact(model.weight, plain.weight)
+
+
 @pytest.mark.parametrize("option", ["compute_dtype", "reduce_dtype"])
 @pytest.mark.parametrize("dtype", [torch.int8, "bfloat", 16])
 def test_a_bad_dtype_is_refused_before_anything_changes(option, dtype):
