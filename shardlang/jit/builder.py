@@ -121,7 +121,8 @@ class _PlainOps(_torch.TorchDispatchMode):
         if any(issubclass(kind, ShardedTensor) for kind in types):
             return NotImplemented
         result = op(*args, **kwargs or {})
-        asks = op.namespace == "prim" or isinstance(result, torch.dtype)  # about a tensor's type, and not its data
+        # These ask about a tensor's type, and not its data.
+        asks = op.namespace == "prim" or op is torch.ops.aten.promote_types.default or isinstance(result, torch.dtype)
         if not asks:
             self.builder.plain(op, args, kwargs or {}, result)
         return result

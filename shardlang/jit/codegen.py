@@ -24,7 +24,7 @@ from shardlang.graph.program import (
 )
 from shardlang.jit.call_history import Ancestry, CallHistory, ProgramHistory
 from shardlang.jit.compiler import Compiler
-from shardlang.jit.regions import Region, kept_slices, with_regions
+from shardlang.jit.regions import Region, local_part, only_slices, with_regions
 from shardlang.rules.call import leaves
 from shardlang.runtime.interpreter import InFlightMoves, Move
 from shardlang.runtime.transport import NO_DATA, Shards
@@ -104,7 +104,7 @@ class _Writer:
         for step, dead in zip(program.body, program.last_uses(), strict=True):
             if noting and not isinstance(step, Apply):
                 yield from self._notes(step.reads)
-            yield from self._lines(step, in_region=not noting)
+            yield from self._lines(step)
             if isinstance(step, Region):
                 yield from self._notes(step.makes)
             if freed := self.listed(dead):
@@ -133,7 +133,7 @@ class _Writer:
         compiled = self.constant(self.compiler.compiled(function, written, step.worth_compiling))
         return f"[{self.listed(step.makes)}] = {compiled}({', '.join(arguments)})"
 
-    def _lines(self, step: Instruction, in_region: bool) -> Iterator[str]:
+    def _lines(self, step: Instruction) -> Iterator[str]:
         made = self.listed(step.makes)
         match step:
             case Region():
@@ -156,7 +156,7 @@ class _Writer:
                 yield f"{self._bucket([step])}.start(call, {self._sources([step])}, into=[{into}]).wait()"
             case Reshard() if step.borrow and not step.plan.steps and step.reads[0].meta is step.makes[0].meta:
                 yield f"[{made}] = [{self.listed(step.reads)}]"
-            case Reshard() if in_region:
+            case Reshard() if only_slices(step):
                 yield from self._slices(step)
             case Reshard():
                 bucket = self._bucket([step])
@@ -175,7 +175,7 @@ class _Writer:
         sources = self.names(step.reads[0], len(meta.positions))
         rows = zip(self.names(step.makes[0]), sources, meta.positions, meta.local_strides, strict=True)
         for name, source, position, stride in rows:
-            part = f"{source}[{self.constant(kept_slices(step.plan, position))}]"
+            part = f"{self.constant(local_part(step.plan, position))}({source})"
             yield f"{name} = in_order({part if step.borrow else f'{part}.clone()'}, {stride})"
 
     def _joint(self, step: Compute) -> Iterator[str]:

@@ -8,14 +8,17 @@ become equal regions, and so that gradients leave while backward goes on.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from shardlang.graph.nodes import block_of
 from shardlang.graph.program import Apply, Compute, Draw, Emit, Instruction, Program, Reshard, Unwrap, Value, together
 from shardlang.plans.steps import Exchange, Plan
+from shardlang.runtime.transport import identity
 from shardlang.tensor import checks
 from shardlang.tensor.gradients import IN_FLIGHT_BYTES
 
@@ -35,7 +38,7 @@ def with_regions(program: Program, takes: Callable[[Any], bool], kept: Collectio
 
     def is_local(step: Instruction) -> bool:
         if isinstance(step, Reshard):
-            return _only_slices(step)
+            return only_slices(step)
         return takes(step) if isinstance(step, Compute | Apply) else isinstance(step, Draw | Emit | Unwrap)
 
     stretches: list[tuple[bool, list[Instruction]]] = []
@@ -51,30 +54,34 @@ def with_regions(program: Program, takes: Callable[[Any], bool], kept: Collectio
     return attrs.evolve(program, body=tuple(body))
 
 
-def kept_slices(plan: Plan, position: int) -> tuple[Any, ...] | None:
-    """If a rank's new shard is one box of its old one, the index that takes it."""
+def local_part(plan: Plan, position: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """What makes a rank's new shard from its old one, if that is one box of it or takes nothing from it."""
     if not plan.steps:
-        return (...,)
+        return operator.itemgetter(...)
     step, *others = plan.steps
-    if others or not isinstance(step, Exchange) or step.mirrored or step.route.opened:
+    if others or not isinstance(step, Exchange) or step.mirrored or any(step.shift):
         return None
-    transfers = step.route.incoming(position)
+    transfers, shape = step.route.incoming(position), plan.dst.local_shape(position)
+    if not transfers:  # an empty shard, or a term that adds nothing to a pending reduction
+        fill = identity(plan.dst.reduction, plan.dst.dtype) if plan.dst.pending else 0
+        return operator.methodcaller("new_full", shape, fill)
     if len(transfers) != 1 or transfers[0].sender != position:
         return None
     slices = []
-    for stripes, size in zip(transfers[0].taken, plan.dst.local_shape(position), strict=True):
+    for stripes, size in zip(transfers[0].taken, shape, strict=True):
         levels = [level for level in stripes[0].levels if level[0] != 1]
         if len(stripes) != 1 or levels != ([] if size == 1 else [(size, 1)]):
             return None
         slices.append(slice(stripes[0].start, stripes[0].start + size))
-    return (*slices, ...)
+    return operator.itemgetter((*slices, ...))
 
 
-def _only_slices(step: Reshard) -> bool:
+def only_slices(step: Reshard) -> bool:
+    """Whether each rank of this process has a `local_part` for the move."""
     mesh, ends = step.plan.dst.mesh, (*step.reads, *step.makes)
     if step.writes or step.plan.communicates or step.plan.src.mesh != mesh or len({v.meta.device for v in ends}) > 1:
         return False
-    return all(kept_slices(step.plan, position) for position in checks.transport(mesh).positions(mesh))
+    return all(local_part(step.plan, position) for position in checks.transport(mesh).positions(mesh))
 
 
 def _cut(stretch: list[Instruction]) -> Iterator[list[Instruction]]:
@@ -142,7 +149,7 @@ def _with_written_views(steps: Sequence[Instruction], makers: dict[Value, Any]) 
 
 
 def _is_view(step: Instruction) -> bool:
-    if isinstance(step, Reshard) and not _only_slices(step):
+    if isinstance(step, Reshard) and not (only_slices(step) and step.plan.src.pending == step.plan.dst.pending):
         return False
     return bool(step.makes) and not step.writes and all(value.base is not None for value in step.makes)
 
