@@ -20,6 +20,7 @@ from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import spare_memory
 from shardlang.jit.tracing import Trace
+from shardlang.plans.planner import plan
 from shardlang.tensor import observers
 from shardlang.tensor.abstract import AbstractValue, abstract_value
 from shardlang.tensor.gradients import reducer_of
@@ -47,9 +48,9 @@ class _Stage:
         self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
-        for i, value in enumerate(inputs):  # a gradient that is already in its input's layout takes that one's traits
-            if value.is_sharded and (meta := self.emitted.get(i)) and meta.layout == value.meta.layout:
-                self.emitted[i] = meta.with_traits(value.meta.traits)
+        for i, value in enumerate(inputs):
+            if value.is_sharded and (meta := self.emitted.get(i)) and _has_shards_of(meta, own := _real(value)):
+                self.emitted[i] = own
 
     def __call__(self, shards: list[Any], call: CallHistory, emit: Any = None) -> list[Any]:
         for observer in observers.active():
@@ -297,6 +298,12 @@ def _retained(ctx: Any) -> dict[int, torch.Tensor]:
         if tensor.retains_grad:
             found[output] = tensor
     return found
+
+
+def _has_shards_of(gradient: TensorMeta, leaf: TensorMeta) -> bool:
+    """Whether they differ only in traits, or along mesh axes of size 1."""
+    ends = [(meta.dtype, meta.stride, meta.device, meta.layout.mesh) for meta in (gradient, leaf)]
+    return ends[0] == ends[1] and not leaf.layout.pending and not plan(gradient.layout, leaf.layout).steps
 
 
 def _real(value: Value) -> Any:
