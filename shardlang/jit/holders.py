@@ -24,7 +24,7 @@ class Change(NamedTuple):
     removed: tuple[Any, ...] = ()
 
     def apply(self) -> None:
-        home = _home(self.holder)
+        home = home_of(self.holder)
         if isinstance(home, _SEQUENCES):
             home.clear()
             home.extend(self.contents)
@@ -44,9 +44,14 @@ def holders_in(arguments: tuple[tuple, dict]) -> list[Any]:
             waiting += value
         elif type(value) in _CONTAINERS or trees.is_object(value):
             found.append(value)
-            home = _home(value)
+            home = home_of(value)
             waiting += home if isinstance(home, _SEQUENCES) else home.values()
     return found
+
+
+def changes_in(results: trees.Skeleton, holders: Sequence[Any]) -> list[Change]:
+    """Those of a trace with these `results`, with None for each tensor."""
+    return trees.unflatten(results, itertools.repeat(None), holders)[-1]
 
 
 def changes_a_shared_holder(results: trees.Skeleton, holders: Sequence[Any]) -> bool:
@@ -54,8 +59,7 @@ def changes_a_shared_holder(results: trees.Skeleton, holders: Sequence[Any]) -> 
     counts = collections.Counter(map(id, holders))
     if len(counts) == len(holders):
         return False
-    changes = trees.unflatten(results, itertools.repeat(None), holders)[-1]
-    return any(counts[id(change.holder)] > 1 for change in changes)
+    return any(counts[id(change.holder)] > 1 for change in changes_in(results, holders))
 
 
 class Holders:
@@ -63,13 +67,13 @@ class Holders:
 
     def __init__(self, arguments: tuple[tuple, dict]) -> None:
         self.items = holders_in(arguments)
-        self._before = [_home(holder).copy() for holder in self.items]
+        self._before = [home_of(holder).copy() for holder in self.items]
 
     def take_changes(self) -> list[Change]:
         """What has changed since. The holders are then as they were."""
         changes = []
         for holder, before in zip(self.items, self._before, strict=True):
-            now = _home(holder)
+            now = home_of(holder)
             if isinstance(now, _SEQUENCES):
                 if len(now) == len(before) and all(map(operator.is_, now, before)):
                     continue
@@ -96,5 +100,5 @@ def call_on_copies(fn: Callable[..., Any], arguments: tuple[tuple, dict], copies
     return result
 
 
-def _home(holder: Any) -> Any:
+def home_of(holder: Any) -> Any:
     return holder if isinstance(holder, (dict, *_SEQUENCES)) else vars(holder)

@@ -19,7 +19,7 @@ from shardlang.jit.admission import Admission
 from shardlang.jit.aliases import share_memory
 from shardlang.jit.captures import Guards
 from shardlang.jit.compiler import compiler_for
-from shardlang.jit.counters import counter_read
+from shardlang.jit.counters import ArgumentCounters, counter_read, for_any_counts
 from shardlang.jit.holders import changes_a_shared_holder, holders_in
 from shardlang.jit.lowering import Constraints
 from shardlang.jit.running import Compiled, guard_of
@@ -68,6 +68,7 @@ class _Entry(NamedTuple):
     guards: Guards | None
     compiled: Runnable | None
     returns_holders: bool = False  # whether it returns or changes a list, a dict or an object that it is given
+    counters: ArgumentCounters | None = None
 
 
 class Jitted:
@@ -101,10 +102,10 @@ class Jitted:
         if _torch.in_forward_mode():
             return self._eagerly("forward-mode differentiation is on", args, kwargs)
         key = (skeleton, _modes(), transformed)
-        found = self._find(given, key)
+        found = self._find(given, key, (args, kwargs))
         if found is None and self._admission and not self._admission.admits(skeleton, given):
             return self._fn(*args, **kwargs)
-        if found and found[0].compiled and check_everything():
+        if found and found[0].compiled and not found[0].counters and check_everything():
             self._check_against_a_new_trace(found[0].compiled.trace, args, kwargs)
         try:
             entry, inputs = found or self._compile(given, key, args, kwargs)
@@ -126,7 +127,7 @@ class Jitted:
         result, values, changes = trees.unflatten(traced.skeleton, [tensors[i] for i in traced.places], holders)
         for (home, name), value in zip(traced.assigned, values, strict=True):
             home[name] = value
-        for change in changes:
+        for change in entry.counters.resolved(changes, holders) if entry.counters else changes:
             change.apply()
         return result
 
@@ -140,10 +141,10 @@ class Jitted:
             self._give_up(given, key)
         return result
 
-    def _find(self, given: list[torch.Tensor], key: Any) -> tuple[_Entry, list[torch.Tensor]] | None:
+    def _find(self, given: list[torch.Tensor], key: Any, arguments: Any) -> tuple[_Entry, list[torch.Tensor]] | None:
         for entry in self._cache:
             captured = None if entry.key != key else entry.guards.tensors() if entry.guards else []
-            if captured is not None:
+            if captured is not None and (entry.counters is None or entry.counters.hold(holders_in(arguments))):
                 inputs, found = _inputs(given + captured, entry.compiled.trace.fixed if entry.compiled else ())
                 if found == entry.assumed and (entry.compiled is None or entry.compiled.accepts(inputs)):
                     if entry is not self._cache[0]:
@@ -172,6 +173,8 @@ class Jitted:
         except EagerOnlyError as error:
             _warn_of_eager(error.args[0])
             return self._give_up(given, key), given
+        traced, counters = for_any_counts(traced, args, kwargs, self._trace_once)
+        key = key if counters is None else (counters.skeleton, *key[1:])
         compiled: Runnable
         if isinstance(traced, Step):
             compiled = CompiledStep(traced, self._compile_segment)
@@ -179,7 +182,7 @@ class Jitted:
             with _torch.outside_transforms():
                 compiled = Compiled(traced, self._constrain(traced), self._compiler)
         inputs, assumed = _inputs(given + [place.before for place in traced.captures.tensors], traced.fixed)
-        entry = _Entry(key, assumed, traced.captures.guards(), compiled, trees.has_known(traced.skeleton))
+        entry = _Entry(key, assumed, traced.captures.guards(), compiled, trees.has_known(traced.skeleton), counters)
         if reusable:
             self._remember(entry)
         traced.captures.release()

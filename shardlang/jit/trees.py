@@ -40,6 +40,15 @@ class _Known(NamedTuple):
     number: int
 
 
+class AnyInteger:
+    """In the place of an integer, it makes a skeleton equal to those with any integer there."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is int
+
+
 def flatten(value: Any, known: Sequence[Any] = ()) -> tuple[list[torch.Tensor], Skeleton]:
     """It does not look into the `known` objects. `unflatten` is given others for their places."""
     tensors: list[torch.Tensor] = []
@@ -100,7 +109,7 @@ def _skeleton(value: Any, tensors: list[torch.Tensor], depth: int, known: Mappin
     found, tree = _torch.tree_flatten(value, (lambda item: id(item) in known) if known else None)
     leaves: list[_Constant | _Object | _Known | None] = []
     for leaf in found:
-        kind = type(leaf)
+        kind = int if isinstance(leaf, AnyInteger) else type(leaf)
         if isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
             leaves.append(None)

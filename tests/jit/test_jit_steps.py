@@ -8,12 +8,14 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import LONG
 from helpers import gradients, same
 from placement import DEVICE
 from test_models import shard_batch, specs_for
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
+from transformers import MistralConfig, MistralForCausalLM
 
 import shardlang as sl
 
@@ -196,17 +198,22 @@ def test_a_step_sends_what_a_jitted_forward_pass_does_and_takes_its_optimizer_as
     assert 0 < sent[0][0] <= sent[1][0]
 
 
-@pytest.mark.parametrize("cache", ["static", "dynamic"])
-def test_generate_runs_jitted(cache):
-    plain, ids = models.build("llama").eval(), models.batch("llama")["input_ids"][:2, :3]
-    model = sl.shard_module(copy.deepcopy(plain), specs_for(plain, 1, None), MESH)
+@pytest.mark.parametrize(
+    ("cache", "window", "traces"), [("static", None, 2), ("static", 8, 3), ("dynamic", None, 4)][: 2 + LONG]
+)
+def test_generate_runs_jitted(cache, window, traces):
+    """A window takes one more program once it is full. A cache that grows has new shapes at each call."""
+    sizes = {"hidden_size": 12, "intermediate_size": 8, "num_attention_heads": 3, "num_key_value_heads": 3}
+    config = MistralConfig(vocab_size=31, num_hidden_layers=1, sliding_window=window, **sizes)
+    plain, ids = MistralForCausalLM(config).eval(), torch.randint(3, 31, (2, 3))
+    model = sl.shard_module(copy.deepcopy(plain), sl.recipes.specs_for(config, 1), MESH)
     model.forward = forward = sl.jit(model.forward)
-    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "cache_implementation": cache}
+    options = {"max_new_tokens": 10, "min_new_tokens": 10, "do_sample": False, "cache_implementation": cache}
     options |= {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True, "pad_token_id": 0}
     found, expected = (m.generate(ids, attention_mask=torch.ones_like(ids), **options) for m in (model, plain))
     same((found.sequences, found.logits), (expected.sequences, expected.logits), rtol=1e-3, atol=1e-5)
-    assert found.past_key_values.layers[0].keys.sharding.split_axes
-    assert forward.traces == (2 if cache == "static" else 4)
+    assert str(found.past_key_values.layers[0].keys.spec) == "RS1RR"
+    assert forward.traces == traces
 
 
 def test_changes_to_arguments_reach_the_caller():
