@@ -120,6 +120,11 @@ def test_whole_blocks_are_gathered_and_reduced_behind_compute():
 
 
 @four
+def test_whole_steps_under_jit():
+    importlib.import_module("test_jit_steps").on_real_ranks()
+
+
+@four
 def test_sharded_optimizers():
     importlib.import_module("test_optimizers").on_real_ranks()
 
