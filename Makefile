@@ -11,6 +11,7 @@ test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q shardlang tests  # or each process of each test may compile them again
 	$(BIN)/pytest -q -n 2 --dist loadfile
 	SHARDLANG_TEST_DEVICE=away $(BIN)/pytest -q -n 2 --dist loadfile
 

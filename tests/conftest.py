@@ -3,14 +3,14 @@
 With `SHARDLANG_TEST_DEVICE` set, only the tests of `ON_DEVICE` run, on that device: see `placement`.
 """
 
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
-from placement import DEVICE, default_device
+from placement import DEVICE, LONG, default_device
 
-LONG = os.environ.get("SHARDLANG_TESTS") == "long"
 ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "custom_ops", "checkpoints"]
 ON_DEVICE += ["batches"]
 ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos"]
@@ -40,6 +40,11 @@ def pytest_ignore_collect(collection_path):
         if collection_path.parent.name == "device":
             return DEVICE == "cpu" or None
         return (DEVICE != "cpu" and collection_path.stem.removeprefix("test_") not in ON_DEVICE) or None
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

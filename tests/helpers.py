@@ -6,9 +6,10 @@ import os
 import traceback
 from pathlib import Path
 
+import forked
 import pytest
 import torch
-from placement import DEVICE, default_device
+from placement import DEVICE, LONG, default_device
 from torch.utils._pytree import tree_map_only
 
 import shardlang as sl
@@ -66,10 +67,11 @@ def no_host_reads():
 class Ranks:
     """A decorator. All the tests that it marks run in one launch, each on every rank.
 
-    `device` is the tests' default device.
+    `device` is the tests' default device. The quick profile forks the ranks, unless they must be `fresh` processes.
     """
 
-    def __init__(self, count, device=DEVICE, **environment):
+    def __init__(self, count, device=DEVICE, fresh=False, **environment):
+        self.launch = sl.launch if fresh or LONG or DEVICE == "cuda" else forked.launch
         self.count, self.device, self.environment, self.cases = count, device, environment, {}
 
     def __call__(self, case):
@@ -87,7 +89,7 @@ class Ranks:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in {"SHARDLANG_TIMEOUT": "60", **self.environment}.items():
                 patch.setenv(name, value)
-            return sl.launch(_run_cases, self.count, self.cases, self.device, timeout=500)
+            return self.launch(_run_cases, self.count, self.cases, self.device, timeout=500)
 
 
 def _run_cases(cases, device):

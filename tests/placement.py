@@ -8,6 +8,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 DEVICE = os.environ.get("SHARDLANG_TEST_DEVICE") or "cpu"
+LONG = os.environ.get("SHARDLANG_TESTS") == "long"
 
 if DEVICE == "away":
     import second_device  # noqa: F401

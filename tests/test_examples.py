@@ -79,6 +79,7 @@ def test_gpt2_under_two_torchrun_nodes_and_jit_equals_one_process(tiny):
     assert output.count("| one process") == 3 and "with 0 gather fallbacks" in output
 
 
+@pytest.mark.skipif(not LONG, reason="long profile")
 def test_gpt2_killed_on_2x2_resumes_on_2_ranks_with_the_same_losses(tiny, tmp_path):
     options = [*tiny, "--dropout", 0.1, "--steps", 12]
     expected = losses(run("finetune_gpt2.py", *options, "--mesh", "1x1"))

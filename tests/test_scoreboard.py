@@ -26,7 +26,7 @@ def applies(model, layout):
     return not (model == "ViT-L" and layout.get("sequence"))
 
 
-# Each model meets every other layout, or in the long profile each, while the sizes and the options take turns.
+# Each model meets every third layout, or in the long profile each, while the sizes and the options take turns.
 SIZES = [
     {"tokens": 512},
     {"tokens": 4096, "autocast": True},
@@ -38,7 +38,7 @@ GRID = [
     with_tokens(model, **layout, **SIZES[(i + j) % len(SIZES)])
     for i, model in enumerate(MODELS)
     for j, layout in enumerate(LAYOUTS.values())
-    if applies(model, layout) and (LONG or (i + j) % 2 == 0)
+    if applies(model, layout) and (LONG or (i + j) % 3 == 0)
 ]
 
 

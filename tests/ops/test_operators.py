@@ -26,7 +26,7 @@ def test_staying_split_is_counted_apart_from_being_right(monkeypatch, tmp_path):
 @pytest.mark.parametrize("op", opinfo.op_db, ids=opinfo.name_of)
 def test_an_operator_keeps_its_outcome(op):
     """The quick run takes the first of the page's samples, whose worst may be better than the page's."""
-    outcome, cause = opinfo.check(op, opinfo.SAMPLES if LONG else 2) or ("stays split", "")
+    outcome, cause = opinfo.check(op, opinfo.SAMPLES if LONG else 1) or ("stays split", "")
     # Other kernels and other releases have other samples, and reach other ops.
     allowed = "raised" if op.name == opinfo.READS_ITS_INDICES else "refused"
     pinned = PINNED.get(opinfo.name_of(op), "stays split") if AS_ON_THE_PAGE else allowed

@@ -1,4 +1,4 @@
-"""In a job of 1,024 ranks, what a rank asks of the store and parses of a checkpoint is what it is in a small one."""
+"""In a job of many ranks, what a rank asks of the store and parses of a checkpoint is what it is in a small one."""
 
 import hashlib
 import json
@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from conftest import LONG
 from helpers import ROOT, exact, numbered
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,7 +30,7 @@ from shardlang.runtime.transport import SendRecv, Simulated
 from shardlang.tensor import checks, from_shards
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
-MANY, FEW = 1024, 128
+MANY, FEW = (1024, 128) if LONG else (256, 80)
 STORE_LIMIT = 8 << 20
 
 
@@ -109,8 +110,8 @@ def all_raise(errors, kind, cause):
 def test_one_rank_with_another_step_is_named_on_all_and_the_job_goes_on():
     job, mesh = Job(MANY), mesh_of(MANY)
     long = "a plan " * 100  # they differ only after what an error shows
-    errors = job.run(lambda t: step(t, mesh, long + "AB"[t.rank == 700]))
-    all_raise(errors, sl.ShardingError, r"step 1\n +ranks 0, 1, .* and 1007 more: a plan.*\n +rank 700: a plan")
+    errors = job.run(lambda t: step(t, mesh, long + "AB"[t.rank == 170]))
+    all_raise(errors, sl.ShardingError, rf"step 1\n +ranks 0, 1, .* and {MANY - 17} more: a plan.*\n +rank 170: a plan")
     assert set(job.run(lambda t: step(t, mesh, "a plan").number)) == {2} and job.keys() == 3
 
 
@@ -119,11 +120,11 @@ def test_one_rank_with_other_data_is_named_on_all_with_the_tensor():
 
     def work(t):
         tensors = parameters(mesh, 4)
-        tensors["layer2.weight"][0].add_(t.rank == 900)
+        tensors["layer2.weight"][0].add_(t.rank == 190)
         tensors["layer3.weight"][0].add_(t.rank == 5)
         checks.same_data(tensors, t, once=True)
 
-    all_raise(job.run(work), sl.ShardingError, r"data for layer2.weight .*\n.*1007 more: checksum.*\n +rank 900: check")
+    all_raise(job.run(work), sl.ShardingError, r"data for layer2.weight .*\n.*\d+ more: checksum.*\n +rank 190: check")
 
 
 @pytest.mark.parametrize("shape", [None, (7, 3)])
@@ -155,7 +156,7 @@ def test_from_local_finds_the_shape_of_any_layout(layout):
 def test_the_full_check_compares_only_replicas_and_pays_no_more_in_a_larger_job():
     def imbalance(t, mesh, odd):
         own = [f"checksum {t.rank // 8 + (t.rank == odd)}"]
-        return t.reduce(mesh, "op", checks._imbalance(own, [sl.Layout((8,), "S0", mesh)], t.rank), operator.add)
+        return t.reduce(mesh, "op", checks.imbalance(own, [sl.Layout((8,), "S0", mesh)], t.rank), operator.add)
 
     jobs = [Job(FEW), Job(MANY)]
     for job in jobs:
@@ -190,8 +191,8 @@ def test_waiting_for_a_slow_rank_costs_no_more_in_a_larger_job():
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda job: job.killed.add(700), "rank 700 was killed"),
-        (lambda job: job.server.set("left/700", "{}"), "rank 700 ended without taking step 2"),
+        (lambda job: job.killed.add(170), "rank 170 was killed"),
+        (lambda job: job.server.set("left/170", "{}"), "rank 170 ended without taking step 2"),
     ],
 )
 def test_the_watchdogs_find_one_lost_rank_in_one_look_each_and_all_hear_in_the_next(fault, cause):
@@ -199,7 +200,7 @@ def test_the_watchdogs_find_one_lost_rank_in_one_look_each_and_all_hear_in_the_n
     ids = cached_step(job)
     fault(job)
     for _ in range(2):
-        faults = {look(t, ids[t.rank]) for t in job.transports if t.rank != 700}
+        faults = {look(t, ids[t.rank]) for t in job.transports if t.rank != 170}
     assert len(faults) == 1 and cause in faults.pop()
 
 
@@ -214,8 +215,8 @@ def test_a_socket_that_the_timeout_closed_is_not_taken_for_a_killed_rank(monkeyp
 
 def test_a_rank_that_stalls_is_named_at_the_timeout():
     job, mesh = Job(MANY, round_seconds=400), mesh_of(MANY)
-    errors = job.run(lambda t: step(t, mesh, "a plan"), set(range(MANY)) - {700})
-    all_raise(errors, sl.RankError, "rank 700 did not reach step 1")
+    errors = job.run(lambda t: step(t, mesh, "a plan"), set(range(MANY)) - {170})
+    all_raise(errors, sl.RankError, "rank 170 did not reach step 1")
 
 
 def test_a_rank_that_alone_seeds_its_generator_again_ends_the_job(monkeypatch):
@@ -309,17 +310,17 @@ def test_a_save_sends_the_store_no_more_for_more_tensors(tmp_path):
 
 def test_the_lowest_failing_ranks_error_reaches_all_however_long_it_is():
     def own(rank):
-        if rank in (700, 900):
+        if rank in (170, 190):
             raise sl.ShardingError("the disk is full" + "!" * STORE_LIMIT)
 
     job = Job(MANY)
     errors = job.run(lambda t: coordinator_of(t).run(lambda: own(t.rank), pytest.fail))
-    all_raise(errors, sl.ShardingError, "^rank 700: the disk is full")
+    all_raise(errors, sl.ShardingError, "^rank 170: the disk is full")
     assert job.keys() == 0
 
 
 def test_the_first_rank_learns_that_one_rank_sees_another_checkpoint():
-    for odd, expected in [(None, True), (100, False)]:
+    for odd, expected in [(None, True), (70, False)]:
         told = []
         Job(FEW).run(lambda t, odd=odd, told=told: coordinator_of(t).run(lambda: "AB"[t.rank == odd], told.append))
         assert told == [expected]
@@ -327,14 +328,14 @@ def test_the_first_rank_learns_that_one_rank_sees_another_checkpoint():
 
 def test_a_rank_that_does_not_finish_a_save_is_named_and_the_others_keep_their_data(tmp_path):
     job = Job(FEW, round_seconds=400)
-    job.run = lambda work: Job.run(job, work, set(range(FEW)) - {100})
-    all_raise(save_rows(job, tmp_path, {"x": numbered((FEW, 1))}), sl.RankError, "rank 100 did not finish")
+    job.run = lambda work: Job.run(job, work, set(range(FEW)) - {70})
+    all_raise(save_rows(job, tmp_path, {"x": numbered((FEW, 1))}), sl.RankError, "rank 70 did not finish")
     assert len(list(tmp_path.glob("*.distcp"))) == FEW - 1
 
 
 def test_a_rank_parses_only_the_metadata_around_its_own_chunks(tmp_path, parsed):
     x = numbered((256, 16))
-    sl.save({"x": sl.shard(x, "S0S1", mesh_of(MANY))}, tmp_path)
+    sl.save({"x": sl.shard(x, "S0S1", mesh_of(1024))}, tmp_path)
     for row, column in [(0, 0), (130, 6), (254, 14)]:
         parsed.clear()
         folder, shard = FolderReader(tmp_path, check_all=False), torch.empty(2, 2)

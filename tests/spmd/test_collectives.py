@@ -114,7 +114,7 @@ def test_a_collective_and_its_derivatives(kind):
     check()
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 5)
 @given(st.sampled_from(KINDS).flatmap(lambda kind: st.tuples(st.just(kind), calls(kind))))
 def test_jit_gives_the_same_values_and_bytes(case):
     mapped, plain, table = both_ways(case[0], *case[1])

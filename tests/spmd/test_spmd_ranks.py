@@ -18,7 +18,7 @@ from test_shard_map import with_gradients
 import shardlang as sl
 from shardlang.runtime.job import transport_for
 
-four, checked = Ranks(4), Ranks(2, SHARDLANG_CHECK="1")
+four, checked = Ranks(4, fresh=DEVICE == "cpu"), Ranks(2, SHARDLANG_CHECK="1")
 
 
 @four
