@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -162,11 +163,45 @@ def fake_run(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """What `fn` returns on one device. Layouts play no part in that, so calls that differ in them share it."""
     described = substitute((args, kwargs), Operand, lambda o: Result(o.shape, o.stride, o.dtype, o.device))
     try:
-        return _fake_run(fn, _ByText(repr(described), described), torch.get_default_dtype())
+        return _pointwise_run(fn, described) or _cached_run(fn, described)
     except ZeroDivisionError:  # some shape functions divide by the size of an empty operand, and their kernels do not
         with _torch.bare_kernels():
             args, kwargs = substitute(described, Result, lambda like: _empty(like, like.device).zero_())
             return substitute(fn(*args, **kwargs), torch.Tensor, Result.of)
+
+
+def _cached_run(fn: Callable[..., Any], described: Any) -> Any:
+    return _fake_run(fn, _ByText(repr(described), described), torch.get_default_dtype())
+
+
+def _pointwise_run(fn: Callable[..., Any], described: Any) -> Result | None:
+    """The result of a pointwise op on contiguous operands; None for any other call.
+
+    It follows from a run with 2 in the place of each larger size, and that run serves every sequence length.
+    """
+    if not isinstance(fn, _torch.OpOverload) or torch.Tag.pointwise not in fn.tags:
+        return None
+    operands = leaves_of(described, Result)
+    if not operands or any(0 in x.shape or x.stride != dense_stride(x.shape) for x in operands):
+        return None
+    columns = itertools.zip_longest(*(reversed(x.shape) for x in operands), fillvalue=1)
+    sizes = [set(column) - {1} for column in columns]
+    if any(len(choices) > 1 for choices in sizes):
+        return None  # they do not broadcast, and the error must have the real sizes
+
+    def shrunk(like: Result) -> Result:
+        small = tuple([min(size, 2) for size in like.shape])
+        return Result(small, dense_stride(small), like.dtype, like.device)
+
+    shape = tuple([max(choices, default=1) for choices in reversed(sizes)])
+    try:
+        found = _cached_run(fn, substitute(described, Result, shrunk))
+    except Exception:
+        return None
+    if not isinstance(found, Result):
+        return None
+    result = Result(shape, dense_stride(shape), found.dtype, found.device)
+    return result if shrunk(result) == found else None
 
 
 @attrs.frozen

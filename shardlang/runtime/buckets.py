@@ -32,6 +32,10 @@ def start_together(
     transport: Transport, collective_id: Any, requests: dict[int, SendRecv | Collective]
 ) -> WaitFn[dict[int, Any]]:
     """Start all `requests`. Calling the result waits, and gives the answer to each."""
+    if len(requests) == 1:
+        ((only, request),) = requests.items()
+        answer = transport.start(collective_id, request)
+        return lambda: {only: answer()}
     buckets: dict[Any, dict[int, Any]] = defaultdict(dict)
     for i, request in requests.items():
         if isinstance(request, SendRecv):

@@ -85,13 +85,14 @@ class Distributed(CheckedTransport):
         if not request.data:  # this rank is only in the mesh that the result goes to, and must keep count of the tags
             return lambda: []
         data_device = request.data[0].device
-        data = request.data[0].to(self._network_device(data_device)).contiguous()
-        if data.device.type in self.native:
-            native = self._native(collective_id, request.mesh, request.axes, data.device, request.reduction)
+        device = self._network_device(data_device)
+        data = (request.data[0] if device == data_device else request.data[0].to(device)).contiguous()
+        if device.type in self.native:
+            native = self._native(collective_id, request.mesh, request.axes, device, request.reduction)
             result = getattr(native, request.kind)(data)
         else:
             result = self._from_messages(collective_id, tags, request, data)
-        return lambda: [result().to(data_device)]
+        return lambda: [result() if device == data_device else result().to(data_device)]
 
     def _native(
         self, collective_id: CollectiveId, mesh: Mesh, axes: tuple[int, ...], device: torch.device, reduction: str

@@ -66,7 +66,7 @@ class NativeCollectives(NamedTuple):
     run: Callable[..., WaitFn[None]]  # starts a function of `torch.distributed`; the result waits for it
 
     def all_gather(self, data: torch.Tensor) -> WaitFn[torch.Tensor]:
-        out = data.new_empty(self.size, len(data))
+        out = data.new_empty(self.size, data.numel())
         return self._start(out, getattr(dist, _ALL_GATHER), as_bytes(out), as_bytes(data))
 
     def all_to_all(self, rows: torch.Tensor) -> WaitFn[torch.Tensor]:
@@ -94,13 +94,13 @@ class NativeCollectives(NamedTuple):
             return lambda: _from_ordered(ordered(), data.dtype)
         if adds_exactly(self.reduction, data.dtype, self.size):
             return self._all_reduce_in_place(data.clone())
-        length, padding = len(data), -len(data) % self.size
+        length, padding = data.numel(), -data.numel() % self.size
         padded = torch.cat([data, data.new_zeros(padding)]) if padding else data
-        part = self.reduce_scatter(padded.view(self.size, len(padded) // self.size))
+        part = self.reduce_scatter(padded.view(self.size, (length + padding) // self.size))
 
         def gather() -> torch.Tensor:
-            wait = self.all_gather(part())
-            return wait().view(-1)[:length]
+            whole = self.all_gather(part())().view(-1)
+            return whole[:length] if padding else whole
 
         return gather
 

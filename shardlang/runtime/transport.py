@@ -84,6 +84,8 @@ def combine(parts: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
     if dtype == torch.uint64 and reduction != "sum":  # flipping the top bit makes signed order agree
         top = torch.iinfo(torch.int64).min
         return (combine([part.view(wide) ^ top for part in parts], reduction) ^ top).view(dtype)
+    if reduction == "sum" and dtype in (torch.bfloat16, torch.float16):  # they widen as they are added, with no copy
+        return functools.reduce(torch.Tensor.add_, parts[1:], parts[0].to(wide)).to(dtype)
     return functools.reduce(op, (part.to(wide) for part in parts)).to(dtype)
 
 
