@@ -6,7 +6,7 @@ The time is that of all of `generate`, with its short prompt. Nothing is compile
 import functools
 
 import torch
-from llama import LAYERS, RANKS, VOCABULARY, WIDTH, llama, with_dtensor
+from llama import RANKS, WIDTH, llama, with_dtensor
 from profiles import print_functions, print_kernels
 from timing import DEVICE, PROFILE, QUICK, one_rank_of, race
 from torch.distributed.tensor import Replicate
@@ -14,11 +14,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel
 
 import shardlang as sl
 
-PROMPT, NEW = 16, 8 if QUICK else 64
+# One token is little work, so the CPU's model is only narrower than Llama-3 8B, with a vocabulary to match.
+LAYERS, VOCABULARY = 2 if QUICK else 32, 128256 * WIDTH // 4096
+PROMPT, NEW = 16, 8 if QUICK else 128 if DEVICE == "cuda" else 32
 
 
 def ours(jitted):
-    model = llama(torch.bfloat16)
+    model = llama(torch.bfloat16, LAYERS, VOCABULARY)
     sl.shard_module(model, sl.recipes.specs_for(model.config, tensor=0), sl.Mesh(RANKS))
     if jitted:
         model.forward = sl.jit(model.forward)
@@ -35,11 +37,15 @@ def generate(model, prompt):
 def main():
     print(f"  width {WIDTH:,}, {LAYERS} layers, vocabulary {VOCABULARY:,}, {NEW} tokens after {PROMPT}")
     with one_rank_of(RANKS):
-        models = {"DTensor": with_dtensor(llama(torch.bfloat16), ColwiseParallel(output_layouts=Replicate()))}
-        models |= {"eager": ours(jitted=False)}
+        models = {
+            "DTensor": with_dtensor(
+                llama(torch.bfloat16, LAYERS, VOCABULARY), ColwiseParallel(output_layouts=Replicate())
+            )
+        }
+        models |= {"eager": ours(jitted=False), "jit": ours(jitted=True)}
         prompt = torch.randint(1, VOCABULARY, (1, PROMPT), device=DEVICE)
         runs = {name: functools.partial(generate, model.eval(), prompt) for name, model in models.items()}
-        times = race(runs, 3 if QUICK else 15)
+        times = race(runs, 3 if QUICK else 7)
         for name, seconds in times.items():
             speed = f"{NEW / seconds:8.1f} tokens/s {times['DTensor'] / seconds:5.2f} x DTensor's"
             print(f"  {name:10} {speed}", flush=True)

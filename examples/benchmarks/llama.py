@@ -24,14 +24,14 @@ WIDTH, LAYERS, VOCABULARY = (256, 2, 512) if QUICK else (4096, 32, 128256) if DE
 TOKENS = WIDTH
 
 
-def llama(dtype=torch.float32):
+def llama(dtype=torch.float32, layers=LAYERS, vocabulary=VOCABULARY):
     config = transformers.LlamaConfig(
         hidden_size=WIDTH,
         intermediate_size=WIDTH * 7 // 2,
-        num_hidden_layers=LAYERS,
+        num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=8,
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         max_position_embeddings=8192,
     )
     torch.manual_seed(0)
@@ -116,8 +116,8 @@ def ours(compiled, tensor_parallel):
     else:
         sl.shard_module(model, sl.recipes.specs_for(model.config, fully_sharded=0), mesh, compute_dtype=torch.bfloat16)
         ids = sl.shard(tokens(RANKS), "S0R", mesh)
-    forward = forward_of(model, autocast=tensor_parallel)
-    return model, step_of(sl.jit(forward, compile=True) if compiled else forward, adamw(model)), ids
+    step = step_of(forward_of(model, autocast=tensor_parallel), adamw(model))
+    return model, sl.jit(step, compile=True) if compiled else step, ids
 
 
 def check_finite(name, model):

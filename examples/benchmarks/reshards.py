@@ -32,17 +32,21 @@ def bare(plan):
 
 
 def measure():
-    mesh, whole, rows = sl.Mesh((2, 2)), torch.ones(1024, 1024, device=DEVICE), []
+    mesh, whole, rows = sl.Mesh((2, 2)), torch.ones(1024, 1024, device=DEVICE), {}
     for src, dst in itertools.permutations(SPECS, 2):
         if any((plan := sl.plan_reshard(whole.shape, src, dst, mesh)).received):
             x, placements = sl.shard(whole, src, mesh), sl.to_dtensor(sl.shard(whole, dst, mesh)).placements
             theirs = functools.partial(redistribute, sl.to_dtensor(x), placements)
             ours = functools.partial(reshard, x, dst)
-            rows.append(race({"DTensor": theirs, "shardlang": ours, "messages alone": bare(plan)}, 9, repeats=4))
-    return len(rows), {name: statistics.geometric_mean(row[name] for row in rows) for name in rows[0]}
+            rows[src, dst] = race({"DTensor": theirs, "shardlang": ours, "messages alone": bare(plan)}, 9, repeats=4)
+    return rows
 
 
 def main():
-    if result := launch(measure, 4):
-        print(f"  {result[0]} reshards")
-        report(result[1], "shardlang")
+    if rows := launch(measure, 4):
+        print(f"  {len(rows)} reshards")
+        names = next(iter(rows.values()))
+        report({name: statistics.geometric_mean(row[name] for row in rows.values()) for name in names}, "shardlang")
+        speeds = sorted((row["DTensor"] / row["shardlang"], src, dst) for (src, dst), row in rows.items())
+        for speed, src, dst in speeds[:3]:
+            print(f"  {src} to {dst} is among the slowest, at {speed:.2f} x DTensor's speed")
