@@ -19,7 +19,7 @@ from typing import NamedTuple
 from torch import nn
 
 from shardlang import _torch
-from shardlang.auto.step import TracedStep, neutral_name, starred, streaming_seconds
+from shardlang.auto.step import Estimate, TracedStep, neutral_name, starred, streaming_seconds
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
 from shardlang.graph.memory import MemoryUse, added
@@ -33,6 +33,9 @@ from shardlang.rules.schemas import is_view
 from shardlang.rules.table import TABLE
 
 KEPT_BLOCKS = 2
+# About what stays of the saved activations when backward recomputes nothing, the pointwise ops, and everything.
+SAVED_SHARES = (1.0, 0.45, 0.05)
+FORWARD_SHARE = 1 / 3  # of a step's arithmetic
 SHARE = 0.9  # of the time, since `jit` drops some ops and merges some moves
 
 
@@ -65,10 +68,10 @@ class Sample:
         """How many of the whole model's modules or tensors the one at `path` stands for."""
         return next((count for block, count in self._repeats.items() if f"{path}.".startswith(block)), 1)
 
-    def estimate(self, layouts: Mapping[Value, Layout]) -> Figures:
+    def estimate(self, layouts: Mapping[Value, Layout], budget: int | None = None) -> Figures:
         """About what `price` gives for the whole model. `layouts` has each of the step's own tensors."""
         step = self.step
-        stages = step.lower(layouts, self._constraints)
+        stages = step.plan(layouts, step.using_only_the_loss(self._constraints)).usual_step()
         own, graph = step.estimate(layouts, stages)
         further = MemoryUse()  # the state of the blocks that were left out
         for name, value in step.owned.items():
@@ -82,7 +85,23 @@ class Sample:
         peak = max(
             max(totals[: turn + 1]) + self._further_saved_bytes(stages[0]), max(totals[turn:]) + further.gradients
         )
-        return Figures(seconds, peak + further.total - further.gradients)
+        figures = Figures(seconds, peak + further.total - further.gradients)
+        if budget is None or figures.peak <= budget or not step.trained:
+            return figures
+        return self._recomputing(figures, own, figures.peak - own.state - further.total, budget)
+
+    def _recomputing(self, figures: Figures, own: Estimate, activations: float, budget: int) -> Figures:
+        """Hopeful figures for meeting the budget by recomputation, as only a price can tell the true ones.
+
+        Backward still holds about one block. What is freed must be written again, and beyond what pointwise ops can
+        free, a part of forward's products runs again too.
+        """
+        _, pointwise, least = SAVED_SHARES
+        kept = max(least * activations, (own.peak - own.state) / (KEPT_BLOCKS + 1))
+        freed = max(min(figures.peak - budget, activations - kept), 0)
+        repeated = max(freed / (activations or 1) - (1 - pointwise), 0) * FORWARD_SHARE
+        seconds = freed / self.step.hardware.bandwidth + repeated * own.compute_seconds
+        return Figures(figures.seconds + seconds, figures.peak - freed)
 
     def _backward_begins(self, stages: list[Lowered]) -> int:
         """How many instructions come before the backward pass of a repeated block."""

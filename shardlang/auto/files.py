@@ -7,8 +7,9 @@ model.layers.*.mlp.up_proj.weight = S1R
 [nodes]
 model.layers.*.mlp.up_proj mm#0 = S0R x RS1
 
-Format 2 adds one line to the header, `fully_sharded = dp`. Format 3 adds `compute_dtype = bfloat16` and
-`reduce_dtype = float32`. A solution is written in the lowest format that can state it.
+Format 2 adds one line to the header, `fully_sharded = dp`. Format 3 adds `compute_dtype = bfloat16`,
+`reduce_dtype = float32`, and a budget: `memory = 50GiB`, with its `hardware` and `loss_only`.
+A solution is written in the lowest format that can state it.
 """
 
 from __future__ import annotations
@@ -29,15 +30,17 @@ from shardlang.auto.step import Estimate
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Link, Mesh
 from shardlang.core.spec import Spec, resolve
-from shardlang.core.text import read_mesh
+from shardlang.core.text import read_bytes, read_mesh
 from shardlang.nn.modules import Axes, axis_numbers
 from shardlang.nn.precision import read_dtype
+from shardlang.rules.costs import Hardware
 from shardlang.rules.traits import Precision
 
 MAX_BYTES = 8 << 20
 _SECTIONS = ("specs", "inputs", "outputs", "nodes", "estimate")
+_BUDGET = ("memory", "hardware", "loss_only")
 _HEADERS = {"1": ("mesh", "ranks", "links"), "2": ("mesh", "ranks", "links", "fully_sharded")}  # by format
-_HEADERS["3"] = (*_HEADERS["2"], *Precision._fields)
+_HEADERS["3"] = (*_HEADERS["2"], *Precision._fields, *_BUDGET)
 _NO_AXES = "()"
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _FOREIGN_COMMENT = re.compile(rf"""{_QUOTED}|'[^']*'|(^(?:;|--|%|<!--)(?=.*\w)|(?<![\w.*])(?://|/\*))""")
@@ -50,9 +53,10 @@ def write(
     estimate: Estimate | None,
     gap: float | None,
     fully_sharded: Axes | None,
-    precision: Precision,
+    options: list[str],
 ) -> str:
-    version = "3" if any(precision) else "1" if fully_sharded is None else "2"
+    """`options` are the lines of the header that format 3 adds."""
+    version = "3" if options else "1" if fully_sharded is None else "2"
     axes = ",".join(f"{name}={size}" for name, size in zip(mesh.names or (), mesh.shape, strict=False))
     lines = [f"shardlang solution {version}", f"mesh = {axes or 'x'.join(map(str, mesh.shape))}"]
     if mesh.ranks_given:
@@ -62,7 +66,7 @@ def write(
     ]
     if fully_sharded is not None:
         lines.append(f"fully_sharded = {', '.join(map(mesh.label, axis_numbers(fully_sharded, mesh))) or _NO_AXES}")
-    lines += write_precision(precision)
+    lines += options
     if estimate:
         runs = (f"{len(list(same))}*{size}" for size, same in itertools.groupby(estimate.received))
         figures = attrs.asdict(estimate) | {"received": " ".join(runs)} | ({} if gap is None else {"gap": gap})
@@ -77,6 +81,26 @@ def write(
 
 def write_precision(precision: Precision) -> list[str]:
     return [f"{name} = {str(dtype).removeprefix('torch.')}" for name, dtype in precision._asdict().items() if dtype]
+
+
+def write_budget(memory: int | None, hardware: Hardware | None, loss_only: bool) -> list[str]:
+    lines = [] if memory is None else [f"memory = {memory}"]
+    if hardware is not None:
+        figures = " ".join(str(float(figure)) for figure in attrs.astuple(hardware))
+        lines.append(f"hardware = {figures}  # flops, bytes a second, optimizer states")
+    if loss_only:
+        lines.append("loss_only = true")
+    return lines
+
+
+def _read_budget(name: str, text: str) -> Any:
+    if name == "memory":
+        return read_bytes(text)
+    if name == "hardware":
+        return Hardware(*map(float, text.replace(",", " ").split()))
+    if text.lower() not in ("true", "false"):
+        raise ShardingError(f'loss_only is true or false, not "{text[:40]}"')
+    return text.lower() == "true"
 
 
 def write_node(inputs: Any, outputs: Any) -> str:
@@ -124,6 +148,9 @@ def read(text: str, source: str, mesh: Mesh | None) -> dict[str, Any]:
     for name in header.keys() & set(Precision._fields):
         with _at(source, header[name].number):
             fields[name] = read_dtype(header[name].value, name)
+    for name in header.keys() & set(_BUDGET):
+        with _at(source, header[name].number):
+            fields[name] = _read_budget(name, header[name].value)
     for section, entries in sections.items():
         fields[section] = {}
         for name, (number, value) in entries.items():

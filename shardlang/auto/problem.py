@@ -231,7 +231,7 @@ class Problem:
         if space.saved is None:
             space.saved = self._saved()
         for value in space.saved:
-            self.costs.memory[self._tables[value].variable] += self._tables[value].nbytes
+            self.costs.memory[self._tables[value].variable] += space.saved_share * self._tables[value].nbytes
         for (source, target, streaming), count in self._edges.items():
             self.costs.add_pair(source.variable, target.variable, count * self._move_seconds(source, target, streaming))
 
@@ -299,7 +299,8 @@ class Problem:
             return None
         found = self._variables.of_gradient(op, forward, job.work)
         # Only its backward op shows what the forward op keeps.
-        self.costs.memory[forward.variable] += [joint.kept_bytes() if joint else 0 for joint in forward.joints]
+        kept = np.array([joint.kept_bytes() if joint else 0 for joint in forward.joints])
+        self.costs.memory[forward.variable] += self.space.saved_share * kept
         return found
 
     def _add_work(self) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.spec import Spec
-from shardlang.core.text import aligned, format_bytes, format_seconds
+from shardlang.core.text import aligned, format_bytes, format_seconds, read_bytes
 from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.nodes import Graph
 from shardlang.graph.program import Apply, Value
@@ -29,6 +30,7 @@ from shardlang.jit.lowering import Constraints
 from shardlang.jit.tracing import Trace
 from shardlang.nn.modules import Axes, axis_numbers, shard_module
 from shardlang.nn.precision import precision_from
+from shardlang.rules.costs import USUAL_HARDWARE, Hardware
 from shardlang.rules.traits import Precision
 from shardlang.tensor.placing import shard
 from shardlang.tensor.sharded import ShardedTensor
@@ -59,6 +61,9 @@ class Solution:
     fully_sharded: Axes | None = attrs.field(default=None, kw_only=True)  # for `shard_module`; kept as axis numbers
     compute_dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)  # for `shard_module` too
     reduce_dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)
+    memory: int | None = attrs.field(default=None, kw_only=True, converter=attrs.converters.optional(read_bytes))
+    hardware: Hardware | None = attrs.field(default=None, kw_only=True)  # on which that budget is met
+    loss_only: bool = attrs.field(default=False, kw_only=True)  # whether that budget leaves no room to return logits
 
     seconds = _estimated("seconds")
     compute_seconds = _estimated("compute_seconds")
@@ -107,10 +112,12 @@ class Solution:
         places, nodes, outputs = output_places(traced), self.nodes, {}
         for name in self.outputs.keys() & places.keys():
             outputs[places[name]] = bound(name, traced.forward.outputs[places[name]], self.outputs[name], self.mesh)
+        # Its budget was set for one batch. Another may still fit the device, so that is no reason to refuse it.
+        constraints = Constraints(None, outputs, self.memory, self.hardware or USUAL_HARDWARE, warnings.warn)
         if nodes is None:
-            return Constraints(None, outputs)
+            return constraints
         texts = {op: nodes.get(name) or nodes.get(starred(name)) for op, name in node_names(traced).items()}
-        return Constraints({op: self._op_layouts(op, text) for op, text in texts.items() if text}, outputs)
+        return attrs.evolve(constraints, ops={op: self._op_layouts(op, text) for op, text in texts.items() if text})
 
     def _op_layouts(self, op: Apply, text: str) -> OpLayouts:
         def layouts(values: Sequence[Value], specs: list[Spec]) -> tuple[Layout | None, ...]:
@@ -136,13 +143,19 @@ class Solution:
         return attrs.asdict(self, recurse=False) | {"graph": None}  # a graph is too deep to pickle
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        defaults = dict.fromkeys(("fully_sharded", *Precision._fields))  # older pickles lack them
+        defaults = {
+            field.name: field.default for field in attrs.fields(Solution) if field.kw_only
+        }  # older pickles lack them
         for name, value in (defaults | state).items():
             object.__setattr__(self, name, value)
 
     def text(self) -> str:
         sections = {"specs": self.specs, "inputs": self.inputs, "outputs": self.outputs, "nodes": self.nodes}
-        return files.write(self.mesh, sections, self.estimate, self.gap, self.fully_sharded, self._precision)
+        options = [
+            *files.write_precision(self._precision),
+            *files.write_budget(self.memory, self.hardware, self.loss_only),
+        ]
+        return files.write(self.mesh, sections, self.estimate, self.gap, self.fully_sharded, options)
 
     @staticmethod
     def load(path: str | os.PathLike[str], mesh: Mesh | None = None) -> Solution:
@@ -166,6 +179,10 @@ class Solution:
             axes = ", ".join(map(self.mesh.label, axis_numbers(self.fully_sharded, self.mesh)))
             lines.append(f"  fully sharded over {axes or 'no axis'}")
         lines += [f"  {line}" for line in files.write_precision(self._precision)]
+        if self.memory is not None:
+            lines.append(
+                f"  within {format_bytes(self.memory)}" + (", returning only the loss" if self.loss_only else "")
+            )
         title = f"Solution on {self.mesh}"
         if self.estimate:
             title += (
@@ -175,9 +192,31 @@ class Solution:
         return "\n".join([title + ("" if self.gap is None else f"; optimality gap {self.gap:.1%}"), *lines])
 
 
+class _LossOf:
+    """A module whose results are None, but for single numbers and those that are `kept`, if a loss is among them."""
+
+    def __init__(self, module: nn.Module, kept: Collection[str]) -> None:
+        self._module, self._kept = module, kept
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._module(*args, **kwargs)
+        tensors, skeleton = trees.flatten(result)
+        if all(tensor.ndim for tensor in tensors):
+            return result
+        rows = zip(trees.paths(skeleton), tensors, strict=True)
+        return trees.unflatten(skeleton, [t if not t.ndim or name in self._kept else None for name, t in rows])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._module, name)
+
+
 class _Applied(Jitted):
     def __init__(self, module: nn.Module, solution: Solution) -> None:
-        super().__init__(module, constrain=solution.constraints)
+        super().__init__(
+            _LossOf(module, solution.outputs) if solution.loss_only else module, constrain=solution.constraints
+        )
         self._solution = solution
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

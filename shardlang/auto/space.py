@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -72,6 +73,13 @@ class Space:
         # The first `Problem` fills these in. Later ones then have the same variables, and count the same tensors.
         self.freedoms: dict[Apply, Freedom] = {}
         self.saved: list[Value] | None = None
+        self.saved_share = 1.0  # of those tensors' bytes, what is taken not to be recomputed
+
+    def saving(self, share: float) -> Space:
+        """The same with another `saved_share`. Both keep what either learns of the ops."""
+        other = copy.copy(self)
+        other.saved_share = share
+        return other
 
     def name(self, value: Value) -> Hashable:
         """The same for the tensors at one place in repeated blocks."""

@@ -107,13 +107,13 @@ def best_of(best: Solution, sample: Sample, budget: int | None, price: Callable[
         first = heapq.heappop(queue)
         over_budget += first.rank[0] > (budget or 0)
         if first.estimate is None:
-            estimate = sample.estimate(first.recipe.layouts(sample.step) | sample.pinned)
+            estimate = sample.estimate(first.recipe.layouts(sample.step) | sample.pinned, budget)
             least = Figures(estimate.seconds * (1 - TIME_ERROR), estimate.peak * (1 - PEAK_ERROR))
             heapq.heappush(queue, first._replace(rank=rank(least, budget), estimate=estimate))
             continue
         for twin in first.twins:
             heapq.heappush(queue, _Candidate(first.rank, next(numbers), twin, None, []))
-        if (key := (f"{first.estimate.seconds:.12g}", first.estimate.peak)) not in priced:  # as for most twins
+        if (key := (f"{first.estimate.seconds:.12g}", round(first.estimate.peak))) not in priced:  # as for most twins
             priced.add(key)
             best = min(best, price(first.recipe), key=lambda solution: rank(solution, budget))
     return best

@@ -22,8 +22,8 @@ from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.graph.program import Apply, Compute, Value
 from shardlang.graph.timeline import timeline
 from shardlang.jit import trees
-from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
+from shardlang.jit.planner import Planner
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, trace
 from shardlang.nn.experts import experts_taken_over
@@ -127,28 +127,22 @@ class TracedStep:
         """The layout of a trained parameter's gradient and optimizer state."""
         return split_layout(layout, self.optimizer_axes)
 
-    def _scattering(self, stage: Lowered) -> Lowered:
-        """With each parameter's gradient reduced to its slice."""
-        inputs, routes = self.trace.forward.inputs, dict(stage.reductions)
-        for i, route in stage.reductions.items():
-            if i < len(inputs) and inputs[i] in self.trained:
-                routes[i] = plan(route.src, self._slice_of(route.dst))
-        return attrs.evolve(stage, reductions=routes)
+    def using_only_the_loss(self, constraints: Constraints) -> Constraints:
+        """If backward starts from a single number, the other results that are not pinned count as unused."""
+        outputs, loss = self.trace.forward.outputs, min(self.trace.differentiable, default=0)
+        if not outputs or outputs[loss].meta.shape:
+            return constraints
+        return attrs.evolve(constraints, unused=frozenset(range(len(outputs))) - {loss, *constraints.outputs})
 
-    def price(
+    def plan(
         self, layouts: Mapping[Value, Layout], constraints: Constraints, fully_sharded: Axes | None = None
-    ) -> tuple[Estimate, Graph]:
-        """The cost of exactly the programs that `jit` runs."""
-        return self.estimate(layouts, self.lower(layouts, constraints, fully_sharded))
-
-    def lower(
-        self, layouts: Mapping[Value, Layout], constraints: Constraints, fully_sharded: Axes | None = None
-    ) -> list[Lowered]:
-        """The forward program, and in training the backward one."""
-        return Planner(self.trace, self._metas(layouts, fully_sharded), constraints).usual_step()
+    ) -> Planner:
+        """Exactly the programs that `jit` runs."""
+        constraints = attrs.evolve(constraints, hardware=self.hardware)
+        traced = attrs.evolve(self.trace, optimizer_axes=dict.fromkeys(self.trained, self.optimizer_axes))
+        return Planner(traced, self._metas(layouts, fully_sharded), constraints)
 
     def estimate(self, layouts: Mapping[Value, Layout], stages: list[Lowered]) -> tuple[Estimate, Graph]:
-        stages = list(map(self._scattering, stages)) if self.optimizer_axes else stages
         results, graph = stages[0].program.outputs[: len(self.trace.forward.outputs)], self._graph(stages)
         state = {v: layouts.get(v) or v.meta.layout for v in self.trace.forward.inputs if v.is_sharded}
         updating = self.hardware.update_seconds(sum(self._slice_of(state[value]).nbytes for value in self.trained))

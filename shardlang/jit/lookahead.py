@@ -16,12 +16,10 @@ import attrs
 
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import OpLayouts
-from shardlang.graph.memory import MemoryUse, activation_bytes
+from shardlang.graph.memory import activation_bytes
 from shardlang.graph.program import Apply, Compute, Value
 from shardlang.jit.lowering import Constraints, Lowered, lower_backward, lower_forward
-from shardlang.jit.overlap import ONE_WEIGHT_AHEAD, Prefetch
 from shardlang.jit.passes import drop_dead, merge_moves
-from shardlang.jit.prefetch import choose_prefetch, has_large_weights
 from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import busiest_bytes
@@ -36,39 +34,27 @@ from shardlang.tensor.local_shards import TensorMeta
 WORTH_TRYING = 0.02  # of the communication time, that the changes must promise to save
 
 
-class Planner:
-    """The lowered programs of a trace, for inputs with these `metas`."""
+class Lookahead:
+    """A trace, lowered in the best layouts that are found for inputs with these `metas`."""
 
     def __init__(self, trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints) -> None:
-        self._trace, self._ops = trace, constraints.ops
+        self.trace, self._ops = trace, constraints.ops
         self._backwards: dict[Hashable, Lowered] = {}
         if constraints.ops is not None:  # they were found without traits, so they hold only without
             metas = [meta.with_traits(NO_TRAITS) if isinstance(meta, TensorMeta) else meta for meta in metas]
-        self._forward = self._best(
-            functools.partial(lower_forward, trace, metas, constraints.outputs), self._usual_step
-        )
-        self._prefetch = self._choose_prefetch(constraints.memory)
-        self.forward = _prefetching(self._forward, self._prefetch[0])
+        self.forward = self._best(functools.partial(lower_forward, trace, metas, constraints.outputs), self._usual_step)
 
     def backward(self, tangents: Mapping[int, AbstractValue], retained: tuple[int, ...]) -> Lowered:
-        return _prefetching(self._backward(self._forward, tangents, retained), self._prefetch[-1])
+        return self._backward(self.forward, tangents, retained)
 
     def usual_step(self) -> list[Lowered]:
         """Forward; and in training, backward from the first differentiable output, such as a loss."""
-        return list(map(_prefetching, self._usual_step(self._forward), self._prefetch))
-
-    def _choose_prefetch(self, budget: int | None) -> list[Prefetch]:
-        inputs, trained = self._forward.program.inputs, self._trace.trained
-        if budget is None and not has_large_weights(self._forward):
-            return [ONE_WEIGHT_AHEAD, ONE_WEIGHT_AHEAD]
-        states = USUAL_HARDWARE.optimizer_states * sum(inputs[i].nbytes for i in trained)
-        held = MemoryUse(parameters=sum(value.nbytes for value in inputs), optimizer_state=round(states))
-        return choose_prefetch(self._usual_step(self._forward), len(self._trace.forward.outputs), held, budget)
+        return self._usual_step(self.forward)
 
     def _usual_step(self, forward: Lowered) -> list[Lowered]:
-        if not self._trace.trained:
+        if not self.trace.trained:
             return [forward]
-        first = min(self._trace.differentiable)
+        first = min(self.trace.differentiable)
         output = forward.program.outputs[first]
         meta = output.meta.with_layout(output.meta.layout.reduced()) if output.is_sharded else output.meta
         return [forward, self._backward(forward, {first: meta}, ())]
@@ -76,7 +62,7 @@ class Planner:
     def _backward(self, forward: Lowered, tangents: Mapping[int, AbstractValue], retained: tuple[int, ...]) -> Lowered:
         key = (forward, retained, *tangents.items())
         if key not in self._backwards:
-            lower = functools.partial(lower_backward, self._trace, forward, tangents, retained)
+            lower = functools.partial(lower_backward, self.trace, forward, tangents, retained)
             self._backwards[key] = self._best(lower, lambda backward: [forward, backward])
         return self._backwards[key]
 
@@ -89,12 +75,8 @@ class Planner:
         if not changes:
             return eager
         changed = _tidied(lower(changes))
-        old, new = (_price(step(lowered), len(self._trace.forward.outputs)) for lowered in (eager, changed))
+        old, new = (_price(step(lowered), len(self.trace.forward.outputs)) for lowered in (eager, changed))
         return changed if new.seconds < old.seconds and all(map(operator.le, new, old)) else eager
-
-
-def _prefetching(lowered: Lowered, prefetch: Prefetch) -> Lowered:
-    return lowered if prefetch == lowered.prefetch else attrs.evolve(lowered, prefetch=prefetch)
 
 
 def _tidied(lowered: Lowered) -> Lowered:

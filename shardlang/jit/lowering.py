@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
+from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import PROPAGATE, OpLayouts
 from shardlang.graph.nodes import Node
 from shardlang.graph.program import Apply, Emit, Program, Value
 from shardlang.graph.reductions import with_reductions
 from shardlang.jit.builder import ProgramBuilder
+from shardlang.jit.chunked_loss import ChunkedLoss
 from shardlang.jit.overlap import ONE_WEIGHT_AHEAD, Prefetch, overlap
 from shardlang.jit.parts import Parts
 from shardlang.jit.simplify import kept_term, makes_only_zeros, zeros
@@ -23,6 +25,7 @@ from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, dense_stride, same_strides
+from shardlang.rules.costs import USUAL_HARDWARE, Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import placing
@@ -37,13 +40,21 @@ from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import current
 
 
+def refuse(reason: str) -> None:
+    raise ShardingError(reason)
+
+
 @attrs.frozen
 class Constraints:
-    """The layouts that a caller, such as a solution of `auto_shard`, sets for a traced program."""
+    """What a caller, such as a solution of `auto_shard`, sets for a traced program."""
 
     ops: Mapping[Apply, OpLayouts] | None = None  # the other ops propagate. None leaves all of them to `lookahead`.
     outputs: Mapping[int, Layout] = attrs.Factory(dict)
     memory: int | None = None  # a rank's budget in bytes, with its parameters, gradients and optimizer state
+    hardware: Hardware = USUAL_HARDWARE  # for the size of that state, and the cost of recomputing
+    # Is told why a budget cannot be met. Unless it raises, the step then takes as little memory as it can.
+    over_budget: Callable[[str], object] | None = refuse
+    unused: frozenset[int] = frozenset()  # the outputs that need not be made
 
 
 @attrs.frozen(eq=False)
@@ -219,6 +230,10 @@ class _Lowering(ProgramBuilder):
 
     def lower(self, step: Apply) -> None:
         self.recorder.scopes.forced, self.to_draw, self.phase = step.scope, iter(step.keys), step.phase
+        if isinstance(step.op, ChunkedLoss):
+            self.differentiated, operands = [], [self.tensors[value] for value in step.reads]
+            results = step.op.run(operands, self.ops.get(step.op.head, PROPAGATE))
+            return self.tensors.update(zip(step.makes, results, strict=True))
         layouts, call = self.ops.get(step, PROPAGATE), self._described(step)
         read = step.differentiates if layouts == PROPAGATE else ()
         self.differentiated = [self.metas[value] for value in read if value in self.metas]

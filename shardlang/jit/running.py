@@ -16,9 +16,9 @@ from shardlang.graph.program import Emit, Program, Value
 from shardlang.jit import codegen
 from shardlang.jit.aliases import private_copy
 from shardlang.jit.call_history import CallHistory
-from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import spare_memory
+from shardlang.jit.planner import Planner
 from shardlang.jit.tracing import Trace
 from shardlang.plans.planner import plan
 from shardlang.tensor import observers

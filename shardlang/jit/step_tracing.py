@@ -331,6 +331,9 @@ class _StepTracer(Tracer):
             skeleton=trees.flatten(None)[1],
             places=tuple(places[id(tensor)] for tensor in losses + wanted),
             assigned=(),
+            optimizer_axes={
+                v: getattr(self._real(t), "_gradient_axes", ()) for v, t in zip(inputs, given, strict=True)
+            },
         )
         on_gradients = not losses and not self.gradient_tensors.isdisjoint(map(id, given))
         return Segment(

@@ -82,6 +82,7 @@ class Trace:
     skeleton: trees.Skeleton  # of what it returns, the values that it assigns, and its changes to its arguments
     places: tuple[int, ...]  # for each tensor in the skeleton, its place among the call's tensors
     assigned: tuple[tuple[Any, Any], ...]  # the home and the key of each such value
+    optimizer_axes: Mapping[Value, tuple[int, ...]] = attrs.Factory(dict)  # by parameter, those of `shard_optimizer`
 
     @functools.cached_property
     def joint(self) -> Program:
@@ -499,6 +500,7 @@ class Tracer(observers.Observer):
             inner=tuple(inner_grads),
             feeds={i: by_leaf.get(id(leaf), set()) for i, leaf in leaves.items()},
             parameters=frozenset(row.value for row in inputs if isinstance(row.real, nn.Parameter)),
+            optimizer_axes={row.value: getattr(row.real, "_gradient_axes", ()) for row in inputs},
             captures=self.captures,
             fixed=tuple(row.real for row in self.fixed.values()),
             rewritten={i: len(outputs) - len(rewritten) + n for n, i in enumerate(rewritten)},

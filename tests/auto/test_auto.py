@@ -145,8 +145,8 @@ def test_data_parallel_for_a_large_batch_and_sharded_weights_as_the_budget_tight
         sl.auto_shard(model, (x,), MESH, memory="1 MiB")
     least = int(re.search(r"is (\d+) bytes", str(caught.value))[1])
     states = [sl.auto_shard(model, (x,), MESH, memory=budget) for budget in ((free.peak + least) // 2, least)]
-    assert free.estimate.state > states[0].estimate.state >= states[1].estimate.state and states[1].peak <= least
-    assert sl.auto_shard(model, (x,), MESH, training=False).peak < least / 2
+    assert free.estimate.state >= states[0].estimate.state > states[1].estimate.state and states[1].peak <= least
+    assert sl.auto_shard(model, (x,), MESH, training=False).peak < min(least, free.peak / 4)
 
 
 def test_it_finds_fused_qkv_whole_groups_of_heads_and_sequence_parallelism():

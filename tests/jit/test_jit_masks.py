@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang.jit import parts
-from shardlang.jit.lookahead import Planner
 from shardlang.jit.lowering import Constraints
 from shardlang.jit.masks import Constants
+from shardlang.jit.planner import Planner
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import trace
 
