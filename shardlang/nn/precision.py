@@ -18,6 +18,7 @@ from torch import nn
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
+from shardlang.nn.batch_trees import leaves_by_path, with_leaves
 from shardlang.rules.traits import Precision
 from shardlang.tensor.lazy_casts import lazy_cast, was_written_to
 
@@ -153,7 +154,9 @@ class CastingForward:
         if not _is_recomputing():
             self._was_outermost = is_outermost
         if self._refuses_other_dtypes() or (is_outermost and self._was_outermost and self._starts_uncast(args, kwargs)):
-            args, kwargs = _cast_floats((args, kwargs), self.dtype)
+            inputs: dict[int, Tensor] = {}
+            args = tuple(_cast_floats(value, self.dtype, inputs) for value in args)
+            kwargs = {name: _cast_floats(value, self.dtype, inputs) for name, value in kwargs.items()}
         if not is_outermost:
             return self.__wrapped__(*args, **kwargs)
         casts: _Casts = {}
@@ -177,30 +180,20 @@ class CastingForward:
 
     def _starts_uncast(self, args: tuple, kwargs: dict) -> bool:
         """If the first tensor is tokens, or is cast already, then the caller has chosen the others' dtypes too."""
-        first = next((leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)), None)
-        return first is not None and _needs_cast(first, self.dtype)
+        leaves = (leaf for value in (*args, *kwargs.values()) for leaf in leaves_by_path(value).values())
+        return _needs_cast(next((leaf for leaf in leaves if isinstance(leaf, Tensor)), None), self.dtype)
 
 
-def _needs_cast(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.is_floating_point() and tensor.dtype is not dtype
+def _needs_cast(value: Any, dtype: torch.dtype) -> bool:
+    return isinstance(value, Tensor) and value.dtype is not dtype and value.is_floating_point()
 
 
-def _cast_floats(tree: Any, dtype: torch.dtype) -> Any:
-    """A tensor that appears twice stays one, as attention's query and key may. Other containers stay the same ones."""
-    casts: dict[int, Tensor] = {}
-
-    def cast(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if _needs_cast(value, dtype) and id(value) not in casts:
-                casts[id(value)] = value.to(dtype)
-            return casts.get(id(value), value)
-        if not isinstance(value, tuple | list | dict):
-            return value
-        items, structure = _torch.tree_flatten(value, lambda item: item is not value)
-        if structure.is_leaf():
-            return value
-        changed = list(map(cast, items))
-        is_same = all(new is old for new, old in zip(changed, items, strict=True))
-        return value if is_same else _torch.tree_unflatten(changed, structure)
-
-    return cast(tree)
+def _cast_floats(argument: Any, dtype: torch.dtype, casts: dict[int, Tensor]) -> Any:
+    """A tensor that appears twice stays one, as attention's query and key may. A container is copied only if need be."""
+    if isinstance(argument, Tensor):
+        if _needs_cast(argument, dtype) and id(argument) not in casts:
+            casts[id(argument)] = argument.to(dtype)
+        return casts.get(id(argument), argument)
+    leaves = leaves_by_path(argument)
+    changed = {path: _cast_floats(leaf, dtype, casts) for path, leaf in leaves.items() if _needs_cast(leaf, dtype)}
+    return with_leaves(argument, leaves | changed) if changed else argument

@@ -6,13 +6,15 @@ Most tests compute in float64 on float32 weights: a weight that is not cast then
 import copy
 import gc
 import inspect
-import io
+import pickle
+import weakref
 
 import models
 import pytest
 import torch
 from conftest import LONG
 from helpers import exact, gradients, same
+from placement import DEVICE
 from torch import nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -127,6 +129,20 @@ def test_no_cast_is_kept_for_backward(run):
     assert casts_alive() == before and y.requires_grad
 
 
+def test_an_input_is_freed_without_the_garbage_collector():
+    model, x = sharded(mlp()), torch.randn(5, 8)
+    model(x)
+    given = weakref.ref(x)
+    gc.disable()
+    try:
+        with torch.no_grad():
+            model(x)
+        del x
+        assert given() is None
+    finally:
+        gc.enable()
+
+
 def test_a_gradient_is_reduced_before_earlier_layers_run_backward():
     model, order = sharded(mlp(depth=2)), []
     model[1].weight.register_post_accumulate_grad_hook(lambda _: order.append("last weight"))
@@ -156,7 +172,7 @@ def test_batch_norm_keeps_its_statistics_wide():
 
 def test_parts_copies_and_failed_calls():
     plain, x = mlp(), torch.randn(5, 8)
-    model, file = sharded(plain, reduce_dtype=F64), io.BytesIO()
+    model = sharded(plain, reduce_dtype=F64)
     same(model[1](x), on_casts(plain[1], F64, x.double()))
 
     def interrupt(*_):
@@ -165,8 +181,9 @@ def test_parts_copies_and_failed_calls():
     with model[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model(x)
     assert model[0].weight.dtype == torch.float32
-    torch.save(model, file)
-    twins = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    twins = [copy.deepcopy(model)]
+    if DEVICE != "away":  # which cannot unpickle a storage
+        twins.append(pickle.loads(pickle.dumps(model)))
     nn.init.zeros_(model[0].weight)
     for twin in [*twins, sl.shard_module(copy.deepcopy(twins[0]), {"*": "RS1"}, MESH)]:
         same(twin(x), on_casts(plain, F64, x.double()))
