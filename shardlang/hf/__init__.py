@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "Trainer" and importlib.util.find_spec("accelerate") is None:
+            raise ImportError('shardlang.hf.Trainer needs accelerate: pip install "shardlang[trainer]"')
         if name in _LAZY:
             return getattr(importlib.import_module(f"shardlang.hf.{_LAZY[name]}"), name)
         raise AttributeError(f"module 'shardlang.hf' has no attribute {name!r}")

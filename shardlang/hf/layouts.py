@@ -48,7 +48,7 @@ def _restore(model: nn.Module, before: Mapping[str, TensorMeta | None], usual: T
         olds = [before[key] for key in map(unwrapped_name, aliases) if key in before]
         if tensor.is_meta or None in olds:
             continue
-        meta = _meta_after(tensor, olds[0], len(aliases) > 1) if olds else _meta_of_new(tensor, usual)
+        meta = _meta_after(tensor, olds[0], len(aliases) > 1) if olds else meta_of_new(tensor, usual)
         if not isinstance(tensor, ShardedTensor):
             plain[name] = meta
         elif tensor._local.meta != meta:  # it stays the object that an optimizer may hold
@@ -64,14 +64,14 @@ def _meta_after(tensor: torch.Tensor, old: Any, tied: bool) -> TensorMeta:
     """A dimension of another size is cut plainly, over the axes that it had."""
     layout, role = old.layout, old.traits.role
     if tensor.ndim != layout.ndim:
-        return _meta_of_new(tensor, old)
+        return meta_of_new(tensor, old)
     sizes = zip(tensor.shape, layout.shape, layout.cuts, strict=True)
     cuts = [cut if size == old_size else (Factor(size, axes_of(cut)),) for size, old_size, cut in sizes]
     meta = dense_meta(layout.with_cuts(cuts).with_dtype(tensor.dtype), old.device, old.transport, old.stride)
     return meta.with_traits(old.traits._replace(role=role and role._replace(tied=tied)))
 
 
-def _meta_of_new(tensor: torch.Tensor, usual: TensorMeta) -> TensorMeta:
+def meta_of_new(tensor: torch.Tensor, usual: TensorMeta) -> TensorMeta:
     meta = dense_meta(Layout.whole(tensor.shape, usual.layout.mesh, tensor.dtype), usual.device, usual.transport)
     role: Role | None = usual.traits.role if isinstance(tensor, nn.Parameter) else None
     return meta.with_traits(Traits(role._replace(tied=False))) if role else meta

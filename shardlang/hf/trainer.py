@@ -7,11 +7,12 @@ losses. What changes is around it: `trainer_arguments` and `trainer_accelerator`
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from shardlang.hf import trainer_checkpoints as checkpoints
 from shardlang.hf.trainer_accelerator import MeshAccelerator
 from shardlang.hf.trainer_arguments import Place, as_one_process, check_arguments, check_equal_on_all_ranks
 from shardlang.hf.trainer_batches import Batching, ShardedBatches
-from shardlang.hf.trainer_model import default_batch_spec, mesh_of, shard_plain_tensors
+from shardlang.hf.trainer_model import default_batch_spec, mesh_of, replicate_plain_tensors
+from shardlang.jit.jitted import Jitted, jit
 from shardlang.nn.batches import rows_of, shard_whole_batch
 from shardlang.runtime import job
 from shardlang.tensor.resharding import unshard
@@ -39,10 +41,12 @@ class Trainer(transformers.Trainer):
     """transformers' `Trainer`, for a model that is sharded on `mesh`. Every rank makes it, and calls its methods.
 
     The global batch is the per-device batch times the number of ranks over which `batch_spec` splits rows. By default
-    those are all the mesh's axes but the tensor-parallel ones. Parameters that are still plain are sharded in place.
+    those are all the mesh's axes but the tensor-parallel ones. Parameters that are still plain become replicated.
 
     A rank reads only its own rows if the collator is the default one, or if `pad` says how it pads on the right, as
     for `shard_batch`. Otherwise every rank collates the global batch, and keeps its part.
+
+    With `jit`, which is True or a dict of `shardlang.jit`'s options, the model's forward is jitted in training steps.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Trainer(transformers.Trainer):
         mesh: Mesh | None = None,
         batch_spec: Spec | str | None = None,
         pad: Mapping[str, float] | None = None,
+        jit: bool | Mapping[str, Any] = False,
         **options: Any,
     ) -> None:
         given = dict(zip(_positional_names(), others, strict=False))
@@ -61,6 +66,8 @@ class Trainer(transformers.Trainer):
         optimizer = (options.get("optimizers") or (None, None))[0]
         check_arguments(args, optimizer is None and not options.get("optimizer_cls_and_kwargs"))
         self._given = mesh, batch_spec, pad
+        self._jit_options = jit if isinstance(jit, Mapping) else {} if jit else None
+        self.jitted: Jitted | None = None
         self._place = Place(args.device)
         self.args = options["args"] = as_one_process(args, self._place)
         if options.get("model") is not None:
@@ -80,11 +87,11 @@ class Trainer(transformers.Trainer):
         data_parallel = mesh.count(map(int, rows_of(self.batch_spec).axes))
         self._place.move_to(mesh, 1 if self.args.accelerator_config.split_batches else data_parallel)
         check_equal_on_all_ranks(self.args, mesh)
-        replaced = shard_plain_tensors(model, mesh)
+        replaced = replicate_plain_tensors(model, mesh)
         for group in optimizer.param_groups if optimizer else ():
             group["params"] = [replaced.get(parameter, parameter) for parameter in group["params"]]
         self._place.device = next(model.parameters()).device
-        self._batching = Batching(self.batch_spec, mesh, pad)
+        self._batching, self.jitted = Batching(self.batch_spec, mesh, pad), None
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -123,7 +130,24 @@ class Trainer(transformers.Trainer):
         return super()._prepare_inputs(shard_whole_batch(inputs, self.batch_spec, self.mesh))
 
     def training_step(self, *others: Any, **options: Any) -> torch.Tensor:
-        return unshard(super().training_step(*others, **options))
+        with self._jitted_forward():
+            return unshard(super().training_step(*others, **options))
+
+    @contextlib.contextmanager
+    def _jitted_forward(self) -> Iterator[None]:
+        """Only for the block, so that `compute_loss` still gets the model itself, and evaluation runs as usual."""
+        if self._jit_options is None:
+            yield
+            return
+        own = vars(self.model).get("forward")
+        self.jitted = self.jitted or jit(self.model.forward, **self._jit_options)
+        self.model.forward = self.jitted
+        try:
+            yield
+        finally:
+            del self.model.forward
+            if own is not None:
+                self.model.forward = own
 
     def _maybe_log_save_evaluate(self, *others: Any, **options: Any) -> None:
         self._agree_on_requests()

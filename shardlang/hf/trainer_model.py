@@ -1,4 +1,4 @@
-"""What the trainer does to a model, and reads from it: its mesh, its late additions, and its data-parallel axes."""
+"""What the trainer does to a model, and reads from it: its mesh, its plain tensors, and its data-parallel axes."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Mesh
 from shardlang.core.notation import Part
 from shardlang.core.spec import Spec
-from shardlang.nn.adapters import base_tensors
-from shardlang.nn.modules import named_tensors, shard_module, tied_names
-from shardlang.rules.traits import Role
+from shardlang.hf.layouts import meta_of_new
+from shardlang.nn.modules import named_tensors, replace_tensors, shard_module
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -35,39 +34,16 @@ def mesh_of(model: nn.Module, given: Mesh | None) -> Mesh:
     return mesh
 
 
-def shard_plain_tensors(model: nn.Module, mesh: Mesh) -> dict[torch.Tensor, torch.Tensor]:
-    """Shard what is still plain, with the first rank's values. Returns the new tensor for each old one.
-
-    An adapter that was added after sharding is split as its base layer is. The rest is replicated.
-    """
-    tensors, aliases = dict(named_tensors(model)), tied_names(model)
-    plain = [name for name in aliases if not isinstance(tensors[name], ShardedTensor)]
-    if len(plain) == len(aliases):
+def replicate_plain_tensors(model: nn.Module, mesh: Mesh) -> dict[torch.Tensor, torch.Tensor]:
+    """Give what is still plain, such as a new head, the first rank's values. Returns the new tensor for each old."""
+    plain = {name: x for name, x in named_tensors(model) if not isinstance(x, ShardedTensor)}
+    sharded = next((x for x in model.parameters() if isinstance(x, ShardedTensor)), None)
+    if sharded is None:
         shard_module(model, {}, mesh, source=min(mesh.ranks))
-        return {tensors[name]: new for name, new in named_tensors(model)}
-
-    bases = base_tensors(model, tensors)
-    base_specs = {
-        base.name: tensor.spec
-        for name, base in bases.items()
-        if base.dims is None and isinstance(tensor := tensors[name], ShardedTensor)
-    }
-    holder, specs = nn.Module(), {}  # sharding the model itself again would copy all its weights
-    for key, name in enumerate(plain):
-        is_parameter = isinstance(tensors[name], nn.Parameter)
-        (holder.register_parameter if is_parameter else holder.register_buffer)(str(key), tensors[name])  # type: ignore[arg-type]
-        if name in bases and bases[name].name in base_specs:
-            specs[str(key)] = bases[name].follow(base_specs[bases[name].name])
-    storage = {axis for parameter in model.parameters() for axis in _role(parameter).storage}
-    shard_module(holder, specs, mesh, source=min(mesh.ranks), fully_sharded=sorted(storage))
-    replaced = {}
-    for key, name in enumerate(plain):
-        new = replaced[tensors[name]] = getattr(holder, str(key))
-        new._shardlang_name = name
-        for alias in aliases[name]:
-            path, _, attribute = alias.rpartition(".")
-            setattr(model.get_submodule(path), attribute, new)
-    return replaced
+    else:
+        metas = {name: meta_of_new(x, sharded._local.meta) for name, x in plain.items()}
+        replace_tensors(model, metas, source=min(mesh.ranks))
+    return {plain[name]: x for name, x in named_tensors(model) if name in plain}
 
 
 def default_batch_spec(model: nn.Module, mesh: Mesh) -> Spec:
@@ -76,11 +52,11 @@ def default_batch_spec(model: nn.Module, mesh: Mesh) -> Spec:
     An axis that splits only a mixture's stacks of experts is a data axis too.
     """
     matrices = [x for x in model.parameters() if isinstance(x, ShardedTensor) and x.ndim != 3]
-    tensor_axes = {axis for x in matrices for axis in _role(x).tensor.intersection(x.sharding.split_axes)}
+    tensor_axes = {axis for x in matrices for axis in _tensor_parallel_axes(x)}
     data_axes = tuple(axis for axis in range(mesh.ndim) if axis not in tensor_axes)
     return Spec(((Part(None, data_axes),), ...))
 
 
-def _role(parameter: torch.Tensor) -> Role:
-    role = parameter._local.meta.traits.role if isinstance(parameter, ShardedTensor) else None
-    return role or Role(frozenset(), frozenset())
+def _tensor_parallel_axes(parameter: ShardedTensor) -> frozenset[int]:
+    role = parameter._local.meta.traits.role
+    return role.tensor.intersection(parameter.sharding.split_axes) if role else frozenset()

@@ -220,9 +220,7 @@ def test_a_run_resumes_on_another_mesh_and_plain_transformers_loads_it(tmp_path)
 
 @long
 def test_lora_that_was_added_after_sharding(tmp_path):
-    trainer, expected = check_resuming(tmp_path, MESH, sl.Mesh(2, "dp"), with_lora)
-    specs = {str(x.spec) for name, x in trainer.model.named_parameters() if "lora_B" in name}
-    assert specs == {"S0R"}
+    _, expected = check_resuming(tmp_path, MESH, sl.Mesh(2, "dp"), with_lora)
     loaded = peft.PeftModel.from_pretrained(build(), tmp_path / "export")
     same(loaded.state_dict(), expected.model.state_dict(), rtol=1e-4, atol=1e-4)
 
@@ -250,6 +248,33 @@ def test_the_best_model_is_loaded_at_the_end(tmp_path):
     data = {"train_dataset": texts(4), "eval_dataset": texts(4)}
     assert_alike(*both(tmp_path, build(), build(), 2, args, {"mesh": sl.Mesh(2)}, **data))
     assert [path.name for path in (tmp_path / "many").iterdir()] == ["checkpoint-2"]
+
+
+@long
+@pytest.mark.parametrize("bf16", [False, True])
+def test_jitted_steps(bf16, tmp_path):
+    args = {"gradient_accumulation_steps": 2, "bf16": bf16, "optim": "sgd", **EVALUATED}
+    data = {"train_dataset": texts(8), "eval_dataset": texts(3)}
+    trainer, expected = both(tmp_path, build(), sharded(build(), MESH), 2, args, {"jit": True}, **data)
+    assert_alike(trainer, expected, 2e-2 if bf16 else 1e-4)
+    assert 1 <= trainer.jitted.traces <= 1 + bf16 and trainer.model.forward is not trainer.jitted
+
+
+@long
+def test_a_new_head_and_an_optimizer_of_ones_own(tmp_path):
+    def run(kind, model, rows, split=lambda optimizer: optimizer, resume=None):
+        torch.manual_seed(1)
+        model.lm_head = torch.nn.Linear(24, models.VOCABULARY, bias=False)
+        optimizers = split(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)), None
+        args = arguments(tmp_path / str(rows), rows, save_strategy="steps", save_steps=2)
+        trainer = make(kind, model, args, train_dataset=texts(9), optimizers=optimizers)
+        trainer.train(resume)
+        return trainer
+
+    expected = run(transformers.Trainer, build(), 4)
+    for resume in (None, tmp_path / "2/checkpoint-2"):
+        model = sl.shard_module(build(), sl.recipes.specs_for(build(), tensor="tp"), MESH)
+        assert_alike(run(sl.hf.Trainer, model, 2, lambda own: sl.shard_optimizer(own, "dp"), resume), expected)
 
 
 @long
