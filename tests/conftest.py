@@ -19,7 +19,7 @@ if LONG or DEVICE == "cuda":
 # The second device is slow. Its quick profile leaves out what the CPU's has run, and that depends little on a device.
 BRIEF = DEVICE == "away" and not LONG
 if DEVICE == "cuda":  # the second device lacks sparse tensors, and has no kernels of its own to test
-    ON_DEVICE.append("operators")
+    ON_DEVICE += ["operators", "jit_steps", "jit_regions"]
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks that tests launch
 torch.set_num_threads(1)
