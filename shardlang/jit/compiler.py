@@ -16,8 +16,9 @@ from shardlang import _torch
 from shardlang.core.errors import FallbackWarning
 from shardlang.graph.program import Apply, Compute
 from shardlang.jit.cuda_graphs import Graphs
-from shardlang.rules.call import Call, dense_stride
+from shardlang.rules.call import Call, dense_stride, substitute
 from shardlang.tensor import checks
+from shardlang.tensor.actions import Argument
 from shardlang.tensor.random_keys import is_random
 
 Function = Callable[..., Sequence[Any]]
@@ -121,9 +122,15 @@ def _has_aten_graph(step: Compute, mesh: Any, position: int) -> bool:
     shapes = [value.layout_on(mesh).local_shape(position) for value in step.reads]
     rows = zip(shapes, (value.meta for value in step.reads), strict=True)
     metas = [(shape, dense_stride(shape, meta.stride), meta.dtype, meta.device) for shape, meta in rows]
-    (kernel,) = step.task.compile([position], len(metas) + len(step.scalars))
+    call = step.task.call_at(position)
+
+    def kernel(*tensors: torch.Tensor) -> Any:
+        given = (*tensors, *step.scalars)
+        args, kwargs = substitute((call.args, call.kwargs), Argument, lambda argument: given[argument.number])
+        return call.fn(*args, **kwargs)
+
     try:
-        graph = _aten_graph(lambda *tensors: kernel(*tensors, *step.scalars), metas)
+        graph = _aten_graph(kernel, metas)
     except Exception:  # it reads its data, or calls what fake tensors cannot run
         return False
     return all(_is_pure_arithmetic(node.target, node.args, node.kwargs) for node in graph.graph.nodes)

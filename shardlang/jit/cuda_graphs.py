@@ -149,6 +149,7 @@ class _Graphed:
         arguments = list(tensors)
         for i, form in copied.items():
             arguments[i] = self._inputs[i].as_strided(form.shape, form.stride)
+        self._copy_in(tensors)
 
         def work() -> None:
             for buffer, form, result in zip(self._outputs, self._results, self._function(*arguments), strict=True):
@@ -161,9 +162,14 @@ class _Graphed:
             text = f"jit runs a part of this function without a CUDA graph, because recording it raised {error!r}"
             warnings.warn(f"{text}. The result is right, but slower.", FallbackWarning, stacklevel=2)
 
-    def _replayed(self, replay: Callable[[], None], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _copy_in(self, tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Returns the memory of each argument that it has copied, as a flat tensor."""
         flat = {i: tensors[i].as_strided(buffer.shape, (1,)) for i, buffer in self._inputs.items()}
         _copy(list(self._inputs.values()), list(flat.values()))
+        return flat
+
+    def _replayed(self, replay: Callable[[], None], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        flat = self._copy_in(tensors)
         replay()
         results = list(map(torch.empty_like, self._outputs))
         changed = [i for i in self._written if i in flat]

@@ -53,7 +53,7 @@ class LocalCall(NamedTuple):
         """The call of `fn`, with `first` before these arguments."""
         return LocalCall(fn, (*first, *self.args), self.kwargs)
 
-    def source(self, names: Sequence[str], constants: dict[str, Any], bare: bool = True) -> str:
+    def source(self, names: Sequence[str], constants: dict[str, Any]) -> str:
         """The call as an expression. What has no literal is added to `constants`."""
 
         def write(value: Any) -> str:
@@ -64,7 +64,7 @@ class LocalCall(NamedTuple):
                 return f"[{items}]" if type(value) is list else f"({items})"
             if value is None or type(value) in (int, bool):
                 return repr(value)
-            constants[f"c{len(constants)}"] = _torch.bare(value) if bare else value
+            constants[f"c{len(constants)}"] = _torch.bare(value)
             return f"c{len(constants) - 1}"
 
         if all(name.isidentifier() and name != "from" for name in self.kwargs):
