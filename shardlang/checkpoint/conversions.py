@@ -79,14 +79,14 @@ class ConvertedReader(Reader):
             self.stored.verify(name, box.offsets, tuple(box.data.shape))
             return box.data
 
-        self.tensors[key].take(deferred.region_at(offsets, shape), verified)
+        self.tensors[key].fetch(deferred.region_at(offsets, shape), verified)
 
     def read(self, key: str, box: Box) -> None:
         tensor = self.tensors[key]
         if tensor.key is not None:
             self.stored.read(tensor.key, box)
         else:
-            box.data.copy_(tensor.take(deferred.region_at(box.offsets, box.data.shape), self._read_stored))
+            box.data.copy_(tensor.fetch(deferred.region_at(box.offsets, box.data.shape), self._read_stored))
 
     def _read_stored(self, key: str, region: Region) -> torch.Tensor:
         box = self._box(key, region, "cpu")

@@ -19,20 +19,20 @@ from shardlang import _torch
 
 Region: TypeAlias = Sequence[range]  # a range of indices in each dimension
 Read: TypeAlias = Callable[[str, Region], torch.Tensor]  # gives a region of the source that has this key
-Take: TypeAlias = Callable[[Region, Read], torch.Tensor]
+Fetch: TypeAlias = Callable[[Region, Read], torch.Tensor]
 aten = torch.ops.aten
 
 
 class Deferred(torch.Tensor):
-    """`take(region, read)` computes a region of it. `key` is set if it is one of the sources, unchanged."""
+    """`fetch(region, read)` computes a region of it. `key` is set if it is one of the sources, unchanged."""
 
-    take: Take
+    fetch: Fetch
     key: str | None
     __torch_function__ = _torch.no_torch_function
 
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, take: Take, key: str | None = None) -> Deferred:
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, fetch: Fetch, key: str | None = None) -> Deferred:
         tensor = _torch.make_wrapper(cls, tuple(shape), dtype=dtype, device="cpu")
-        tensor.take, tensor.key = take, key
+        tensor.fetch, tensor.key = fetch, key
         return tensor
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -72,15 +72,15 @@ def part(tensor: torch.Tensor, region: Region) -> torch.Tensor:
 def scaled(x: Deferred, scales: Deferred, block: Sequence[int]) -> Deferred:
     """In float32, each block of `x` times its element of `scales`."""
 
-    def take(region: Region, read: Read) -> torch.Tensor:
+    def fetch(region: Region, read: Read) -> torch.Tensor:
         blocks = [_covering(span, size) for span, size in zip(region, block, strict=True)]
-        factors = scales.take(blocks, read).float()
+        factors = scales.fetch(blocks, read).float()
         for dim, (span, size) in enumerate(zip(region, block, strict=True)):
             index = torch.arange(span.start, span.stop, device=factors.device) // size - blocks[dim].start
             factors = factors.index_select(dim, index)
-        return x.take(region, read).float() * factors
+        return x.fetch(region, read).float() * factors
 
-    return Deferred(x.shape, torch.float32, take)
+    return Deferred(x.shape, torch.float32, fetch)
 
 
 def _covering(span: range, size: int) -> range:
@@ -97,24 +97,24 @@ def _replaced(items: Sequence[Any], dim: int, item: Any) -> list[Any]:
 
 
 def _same(x: Deferred, **_: Any) -> Deferred:
-    return Deferred(x.shape, x.dtype, x.take, x.key)
+    return Deferred(x.shape, x.dtype, x.fetch, x.key)
 
 
 def _cast(x: Deferred, dtype: torch.dtype | None = None, **_: Any) -> Deferred:
     result = dtype or x.dtype
-    return Deferred(x.shape, result, lambda region, read: x.take(region, read).to(result))
+    return Deferred(x.shape, result, lambda region, read: x.fetch(region, read).to(result))
 
 
 def _slice(x: Deferred, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Deferred:
     dim %= x.ndim
     kept = range(x.shape[dim])[start:end:step]
 
-    def take(region: Region, read: Read) -> torch.Tensor:
+    def fetch(region: Region, read: Read) -> torch.Tensor:
         wanted = kept[region[dim].start : region[dim].stop]
-        data = x.take(_replaced(region, dim, range(wanted.start, wanted[-1] + 1) if wanted else range(0)), read)
+        data = x.fetch(_replaced(region, dim, range(wanted.start, wanted[-1] + 1) if wanted else range(0)), read)
         return data if step == 1 else aten.slice(data, dim, None, None, step)
 
-    return Deferred(_replaced(x.shape, dim, len(kept)), x.dtype, take)
+    return Deferred(_replaced(x.shape, dim, len(kept)), x.dtype, fetch)
 
 
 def _select(x: Deferred, dim: int, index: int) -> torch.Tensor:
@@ -130,10 +130,10 @@ def _split(x: Deferred, sizes: int | Sequence[int], dim: int = 0) -> list[Deferr
 def _permute(x: Deferred, dims: Sequence[int]) -> Deferred:
     order = [dim % x.ndim for dim in dims]
 
-    def take(region: Region, read: Read) -> torch.Tensor:
-        return x.take([region[order.index(dim)] for dim in range(x.ndim)], read).permute(order)
+    def fetch(region: Region, read: Read) -> torch.Tensor:
+        return x.fetch([region[order.index(dim)] for dim in range(x.ndim)], read).permute(order)
 
-    return Deferred([x.shape[dim] for dim in order], x.dtype, take)
+    return Deferred([x.shape[dim] for dim in order], x.dtype, fetch)
 
 
 def _transpose(x: Deferred, first: int = 0, second: int = -1) -> Deferred:
@@ -152,15 +152,15 @@ def _cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Deferred:
     dtype = functools.reduce(torch.promote_types, {x.dtype for x in tensors})
     operands: Sequence[Any] = tensors
 
-    def take(region: Region, read: Read) -> torch.Tensor:
+    def fetch(region: Region, read: Read) -> torch.Tensor:
         pieces = []
         for x, start in zip(operands, starts, strict=True):
             wanted = _shifted(region[dim], -start)
             if overlap := range(max(wanted.start, 0), min(wanted.stop, x.shape[dim])):
-                pieces.append(x.take(_replaced(region, dim, overlap), read).to(dtype))
+                pieces.append(x.fetch(_replaced(region, dim, overlap), read).to(dtype))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
-    return Deferred(_replaced(tensors[0].shape, dim, length), dtype, take)
+    return Deferred(_replaced(tensors[0].shape, dim, length), dtype, fetch)
 
 
 def _reshaping(op: Any) -> Callable[..., Deferred]:
@@ -171,9 +171,9 @@ def _reshaping(op: Any) -> Callable[..., Deferred]:
 def _reshape(x: Deferred, shape: Sequence[int]) -> Deferred:
     """Within each group of dimensions that are merged or split, only the first is read in part."""
 
-    def take(region: Region, read: Read) -> torch.Tensor:
+    def fetch(region: Region, read: Read) -> torch.Tensor:
         if list(region) == whole(shape):
-            return x.take(whole(x.shape), read).reshape(shape)
+            return x.fetch(whole(x.shape), read).reshape(shape)
         needed, covered, flat_sizes, flat_region = whole(x.shape), whole(shape), [], []
         for (old, *old_rest), (new, *new_rest) in _groups(x.shape, shape):
             old_step, new_step = math.prod(x.shape[d] for d in old_rest), math.prod(shape[d] for d in new_rest)
@@ -181,10 +181,10 @@ def _reshape(x: Deferred, shape: Sequence[int]) -> Deferred:
             needed[old], covered[new] = _covering(flat, old_step), region[new]
             flat_sizes.append(len(needed[old]) * old_step)
             flat_region.append(_shifted(flat, -needed[old].start * old_step))
-        data = part(x.take(needed, read).reshape(flat_sizes), flat_region).reshape([len(span) for span in covered])
+        data = part(x.fetch(needed, read).reshape(flat_sizes), flat_region).reshape([len(span) for span in covered])
         return part(data, [_shifted(span, -outer.start) for span, outer in zip(region, covered, strict=True)])
 
-    return Deferred(shape, x.dtype, take)
+    return Deferred(shape, x.dtype, fetch)
 
 
 def _groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
@@ -207,7 +207,7 @@ def _from_whole_operands(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not isinstance(like, torch.Tensor) or op.overloadpacket.__name__.endswith("_"):
         raise NotImplementedError(f"{op} needs the tensors' values at once")
     return Deferred(
-        like.shape, like.dtype, lambda region, read: part(run(lambda x: x.take(whole(x.shape), read)), region)
+        like.shape, like.dtype, lambda region, read: part(run(lambda x: x.fetch(whole(x.shape), read)), region)
     )
 
 

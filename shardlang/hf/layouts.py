@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
@@ -19,6 +21,8 @@ from shardlang.rules.traits import Role, Traits
 from shardlang.tensor.local_shards import TensorMeta, dense_meta
 from shardlang.tensor.placing import redistribute
 from shardlang.tensor.sharded import ShardedTensor, rebind
+
+_SET_DATA = inspect.getattr_static(torch.Tensor, "data").__set__
 
 
 @contextlib.contextmanager
@@ -34,10 +38,22 @@ def keeping_layouts(model: nn.Module) -> Iterator[None]:
     if len({meta.layout.mesh for meta in metas}) != 1:
         yield
         return
-    with first_ranks_random_numbers(metas[0].layout.mesh):
+    with first_ranks_random_numbers(metas[0].layout.mesh), _GatheringAssignments():
         yield
     with torch.no_grad():
         _restore(model, before, next((meta for meta in metas if meta.traits.role), metas[0]))
+
+
+class _GatheringAssignments(TorchFunctionMode):
+    """Makes `plain.data = sharded` gather, where PyTorch would leave a tensor without memory.
+
+    PEFT does that when it computes an adapter from its base weight.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA and isinstance(args[1], ShardedTensor) and not isinstance(args[0], ShardedTensor):
+            args = args[0], args[1].full().detach()
+        return func(*args, **kwargs or {})
 
 
 def _restore(model: nn.Module, before: Mapping[str, TensorMeta | None], usual: TensorMeta) -> None:

@@ -32,6 +32,7 @@ from shardlang.runtime import job
 from shardlang.runtime.distributed import Distributed
 
 COMPARED_BYTES = 16 << 20  # of two stored tensors at a time
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def from_pretrained(
@@ -74,12 +75,12 @@ def from_pretrained(
         state = model.state_dict(keep_vars=True)
         load_from({name: state[name] for name in names}, path, lambda _: reader, progress=_ProgressBar)
         _initialise_the_rest(model, [state[name] for name in names], mesh)
-    # `save_pretrained` reverses these.
-    model._weight_conversions = [conversion for conversion in reader.conversions if conversion.was_used()]
+    if reader.conversions:  # `save_pretrained` reverses those that were used, or else the model's usual ones
+        model._weight_conversions = [conversion for conversion in reader.conversions if conversion.was_used()]
     model._adjust_missing_and_unexpected_keys(info)
     _report(model, info, str(name_or_folder))
     if found.adapter is not None:
-        model = _with_adapter(model, *found.adapter, found.settings.download_kwargs)
+        model = _with_adapter(model, *found.adapter, kwargs)
     return (model, info.to_dict()) if wants_info else model
 
 
@@ -120,14 +121,18 @@ def _keep_in_float32(model: Any, dtypes: Mapping[str, torch.dtype]) -> None:
 def _tie(model: Any, reader: ConvertedReader, info: Any, mesh: Mesh, ranks: Coordinator) -> list[str]:
     """Tie what the model ties, unless the files hold two different values. Returns one key for each tensor to read."""
     absent, ties = info.missing_and_mismatched(), model.all_tied_weights_keys
-    stored_twice = {target: source for target, source in ties.items() if not absent & {target, source}}
+    first_stored = {source: source for source in ties.values() if source not in absent}
+    stored_twice = {}
+    for target, source in ties.items():
+        if target not in absent and first_stored.setdefault(source, target) != target:
+            stored_twice[target] = first_stored[source]
     if stored_twice:
         share = (ranks.ranks.index(ranks.rank) if ranks.rank in ranks.ranks else 0), len(ranks.ranks)
         own = ranks.on_each("compare", lambda: [a for a, b in stored_twice.items() if _differ(reader, a, b, *share)])
         for target in sorted(set(job.transport_for(mesh).reduce(mesh, "tied weights that differ", own, operator.add))):
+            del ties[target]
             warnings.warn(
-                f'"{target}" and "{ties.pop(target)}" are stored with different values, so they are not tied: '
-                "pass tie_word_embeddings=False to say so",
+                f'"{target}" and "{stored_twice[target]}" are stored with different values, so they are not tied',
                 stacklevel=3,
             )
     model.tie_weights(recompute_mapping=False)
@@ -179,11 +184,11 @@ def _report(model: Any, info: Any, name: str) -> None:
         warnings.warn(f'{kind} has no place for {unused} in "{name}": not loaded', stacklevel=3)
 
 
-def _with_adapter(model: Any, path: str, name: str, download: Mapping[str, Any]) -> Any:
+def _with_adapter(model: Any, path: str, name: str, kwargs: Mapping[str, Any]) -> Any:
     from peft import PeftModel
 
-    options = {key: download[key] for key in ("cache_dir", "token", "local_files_only") if download.get(key)}
-    return PeftModel.from_pretrained(model, path, adapter_name=name, **options)
+    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    return PeftModel.from_pretrained(model, path, adapter_name=name, torch_device="cpu", **options)
 
 
 class _ProgressBar(Progress):

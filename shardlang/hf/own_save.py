@@ -60,7 +60,7 @@ def _on_every_rank(values: Iterable[Any], ranks: Sequence[int]) -> bool:
 
 
 def _local(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: x.detach().local if isinstance(x, ShardedTensor) else x for key, x in state.items()}
+    return {key: x.local if isinstance(x, ShardedTensor) else x for key, x in state.items()}
 
 
 def _save_adapters_alone(model: Any, folder: Path, state: dict[str, Any], options: dict[str, Any]) -> None:

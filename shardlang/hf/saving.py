@@ -26,6 +26,7 @@ from shardlang.checkpoint.saving import BACKGROUND_SAVES, own_rows, require_valu
 from shardlang.checkpoint.state_dict import alias_key, flatten
 from shardlang.checkpoint.storage import TensorInfo, durable_open, reporting_write_failure
 from shardlang.core.errors import ShardingError
+from shardlang.core.text import read_bytes
 from shardlang.hf import adapters
 
 DRAFT = ".shardlang-draft-"
@@ -65,7 +66,7 @@ def save_pretrained(
             stored,
             get_storage_size=lambda x: x.nbytes,
             filename_pattern=f"{stem}{{suffix}}.safetensors",
-            max_shard_size=max_shard_size,
+            max_shard_size=read_bytes(max_shard_size),
         )
         entries = {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in stored.items()}
         safetensors_files.check_entries(entries)
@@ -86,7 +87,9 @@ def save_pretrained(
             for name, keys in files.filename_to_tensors.items():
                 writers = ranks.step(name)
                 rows = ((key, own_rows(key, _computed(stored[key], state), writers)) for key in keys)
-                safetensors_files.write(draft / name, writers, rows, {key: entries[key] for key in keys}, exported=True)
+                safetensors_files.write(
+                    draft / name, writers, rows, {key: entries[key] for key in keys}, exported=save_original_format
+                )
 
         old = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(index_name)}")
         write_folder(folder, ranks, write_descriptions, write_weights, old)
@@ -119,7 +122,7 @@ def _without_copies(model: Any, state: Mapping[str, Any]) -> dict[str, torch.Ten
 
 
 def _computed(tensor: Deferred, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    return tensor.take(deferred.whole(tensor.shape), lambda key, region: deferred.part(state[key], region))
+    return tensor.fetch(deferred.whole(tensor.shape), lambda key, region: deferred.part(state[key], region))
 
 
 def _write_configs(model: Any, folder: Path) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 
 from shardlang.core.errors import ShardingError
@@ -63,6 +64,7 @@ def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
 
     with (
         _REPLACING,
+        torch.device("cpu"),  # transformers would take another default device for a `device_map`
         _replaced(PreTrainedModel, "_load_pretrained_model", note_weights),
         _replaced(PreTrainedModel, "_finalize_model_loading", lambda *_: None),
         _replaced(PreTrainedModel, "load_adapter", note_adapter),
@@ -72,7 +74,9 @@ def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
         try:  # Kernels from the hub would take a sharded tensor's memory for its data.
             found.model = cls.from_pretrained(name, **{"use_kernels": False, **options})
         except Exception as error:  # the hub, the files and the configuration each have errors of their own
-            raise ShardingError(f'cannot load "{name}": {_cause(error, cls)}') from error
+            is_hubs = isinstance(error, OSError) and name is not None and not os.path.isdir(name)
+            where = ", from the hub, as a folder of that name does not exist" if is_hubs else ""
+            raise ShardingError(f'cannot load "{name}"{where}: {_cause(error, cls)}') from error
     if found.settings is None:
         raise ShardingError(f"{cls.__name__} reads its weights in a way of its own: load it, then call shard_module")
     return found

@@ -51,7 +51,7 @@ def _open_files(found: Unloaded) -> Reader:
         return _TensorsReader(found.state_dict)
     if found.files[0].endswith(".safetensors"):
         return SafetensorsReader(*map(Path, found.files))
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for file in found.files:
         with reporting_damage(Path(file)):
             tensors |= load_state_dict(file)  # it maps the file, and runs none of the pickle's code

@@ -32,10 +32,10 @@ def test_a_region_is_read_from_the_regions_that_it_needs(name, mode):
     with mode():
         result = convert(deferred.source("x", X.shape, X.dtype), deferred.source("y", Y.shape, Y.dtype))
     assert not counts and result.dtype == expected.dtype
-    exact(result.take(deferred.whole(result.shape), read), expected)
+    exact(result.fetch(deferred.whole(result.shape), read), expected)
     for _ in range(20):
         ends = [sorted(torch.randperm(size + 1)[:2].tolist()) for size in expected.shape]
-        exact(result.take([range(*pair) for pair in ends], read), expected[tuple(slice(*pair) for pair in ends)])
+        exact(result.fetch([range(*pair) for pair in ends], read), expected[tuple(slice(*pair) for pair in ends)])
         counts.clear()
-        result.take([range(start, start + 1) for start, _ in ends], read)
+        result.fetch([range(start, start + 1) for start, _ in ends], read)
         assert sum(counts) <= most

@@ -270,6 +270,14 @@ def test_an_adapter_is_added_trained_saved_loaded_and_merged(kind, tmp_path):
         same(Causal.from_pretrained(tmp_path / "merged")(**batch).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")
+def test_an_adapter_may_be_computed_from_its_base_weight():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, init_lora_weights="pissa")
+    model = peft.get_peft_model(sl.shard_module(models.build("llama"), EVERYWHERE, MESH), config)
+    same(tensors_of(model), tensors_of(peft.get_peft_model(models.build("llama"), config)))
+
+
 def on_real_ranks():
     """For four ranks that share a disk."""
     names = [tempfile.mkdtemp() if sl.rank() == 0 else None]
@@ -304,6 +312,9 @@ def models_on_real_ranks(folder):
     with pytest.warns(match="score.weight"), pytest.warns(match="lm_head"):
         model = sl.hf.from_pretrained(folder / "in", mesh, cls=transformers.AutoModelForSequenceClassification)
     model.resize_token_embeddings(41, mean_resizing=False)
+    if rank == 0:  # it is replicated, so one rank can save it
+        model.save_pretrained(folder / "alone")
+        exact(stored(folder / "alone")["score.weight"], model.score.weight.detach().local)
     for weight in (model.score.weight, model.model.embed_tokens.weight):
         copies = [None] * 4
         dist.all_gather_object(copies, weight.detach().local)
@@ -334,3 +345,10 @@ def adapters_on_real_ranks(folder):
         same(stored(folder / kind), stored(folder / f"{kind} {rank}"))
         same(model(**batch).loss, plain(**batch).loss)
     exact(stored(folder / "alone"), stored(folder / "lora"))
+
+    staged = peft.get_peft_model(models.build("llama"), ADAPTERS["lora"](peft))
+    staged.save_pretrained(folder / f"unstaged {rank}")
+    for layer, ranks in zip(staged.get_base_model().model.layers, ([0, 1], [2, 3]), strict=True):
+        sl.shard_module(layer, {"*": "S0..."}, sl.Mesh(2, ranks=ranks))
+    staged.save_pretrained(folder / "staged adapters")
+    exact(stored(folder / "staged adapters"), stored(folder / "unstaged 0"))
