@@ -318,7 +318,8 @@ def _collect(leaf: Any) -> None:
     if grad is None or gradient is None:
         return
     _pytorch_grad.__set__(leaf, None)
-    own, term = slice_meta(leaf), getattr(grad, "_local", None)
+    own = slice_meta(leaf)
+    term: Any = getattr(grad, "_local", None)
     leaf._local.memory.trained = True
     is_current = term is not None and term.write_through is None and term.reduced is None
     if is_current and gradient.total is None and _is_final(term.meta, own) and not grad.requires_grad:
