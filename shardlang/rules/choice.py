@@ -248,10 +248,18 @@ class _Search:
             origin = None if self.call.phase is Phase.BACKWARD else self._origin(placement)
         else:
             origin = self._rows_read()
-        if origin is None or not self._may_move_results:
+        if not self._may_move_results:
             return placement.outputs
         (result,) = placement.outputs
+        if origin is None:
+            return (self._looked_up(result),)
         return ((origin.applied(result) if origin.axes <= set(result.pending) else None) or result,)
+
+    def _looked_up(self, result: Layout) -> Layout:
+        """A tensor-parallel embedding finishes its sum at once. Else each view of it, or write to it, would do so."""
+        if not self.role or not self.binding.rule.lookup or self.call.phase is Phase.BACKWARD or not self.activations:
+            return result
+        return result.with_pending(set(result.pending) - self.role.tensor, result.reduction)
 
     def _rows_read(self) -> Origin | None:
         """A lookup of as many rows as a split activation has, such as `mask[arange(batch)]`, returns to its split."""
