@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from shardlang import _torch
+from shardlang.core.cuts import Factor, axes_of
+from shardlang.core.layout import Layout
 from shardlang.ops.attention_kernels import KERNELS, Kernel, aligned_mask
 from shardlang.ops.attention_schedule import CAUSAL, EVERYTHING
 from shardlang.ops.attention_ways import SplitAttention, is_split, keeps_mask_in_rows
@@ -19,8 +21,14 @@ from shardlang.rules.call import Call, Result, leaves
 from shardlang.rules.signature import Rule, spell
 from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
+from shardlang.rules.traits import Phase
 from shardlang.runtime.buckets import aligned
+from shardlang.tensor import observers
+from shardlang.tensor.actions import to_layout
+from shardlang.tensor.kept_copies import forget_copy, keep_copy, kept_copy
 from shardlang.tensor.replicas import always_varies, from_first_replica
+from shardlang.tensor.sharded import wrap
+from shardlang.tensor.write_through import current
 
 _QUERY, _KEY = "b (groups heads) q _", "b groups _ _"
 # By the names that the kernels' schemas give. The rest is each kernel's own state, such as its random seed.
@@ -54,7 +62,39 @@ def _rule(call: Call, result_names: list[str]) -> Rule:
         if keeps_mask_in_rows(call["query"], call["key"], call["value"], _mask(call.named)):
             # Split keys must move, so `instead` does run. The rule only tells `jit` which rows of the mask to make.
             whole, anchor = (), given.index("query")
+    elif (grouped := _layout_by_groups(call["query"].layout, call["key"].layout)) is not None:
+        instead = functools.partial(_with_queries_in, grouped, call)
+    if _shares_one_key_head(call["query"].layout, call["key"].layout):
+        whole = f"{whole or ''} groups"
     return Rule(spell(inputs, outputs), whole=whole, anchor=anchor, kernel=kernel, always_kernel=True, instead=instead)
+
+
+def _shares_one_key_head(query: Layout, key: Layout) -> bool:
+    """Then the queries stay split, even if the one key head lies on a single rank."""
+    return key.ndim == query.ndim == 4 and key.shape[1] == 1 and any(f.axes and f.size > 1 for f in query.cuts[1])
+
+
+def _layout_by_groups(query: Layout, key: Layout) -> Layout | None:
+    """Queries that are sliced from a fused projection are dealt out in turns. This puts each with its key head."""
+    if not key.ndim == query.ndim == 4 or not key.shape[1] or query.shape[1] % key.shape[1]:
+        return None
+    heads, groups = query.cuts[1], key.cuts[1]
+    if heads[0].axes or not groups[0].axes or axes_of(heads) != axes_of(groups):
+        return None
+    by_groups = (*groups, Factor(query.shape[1] // key.shape[1]))
+    return query.reduced().with_cuts((query.cuts[0], by_groups, *query.cuts[2:]))
+
+
+def _with_queries_in(layout: Layout, call: Call, *args: Any, **kwargs: Any) -> Any:
+    """The op, with its queries moved once for both passes."""
+    named = call.named | dict(zip(call.named, args, strict=False)) | kwargs
+    local = named["query"]._local
+    moved = to_layout(current(kept_copy(local)), layout, borrow=True)
+    if "out" in named:
+        forget_copy(local)
+    elif observers.phase() is not Phase.INFERENCE:
+        keep_copy(local, moved)
+    return _with(call, named, ["query"], wrap(moved))
 
 
 def _mask(named: dict[str, Any]) -> Any:

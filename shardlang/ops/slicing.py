@@ -7,6 +7,7 @@ Under any other split, `instead` exchanges just the elements that change rank.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from shardlang.core.cuts import Factor, axes_of
+from shardlang.core.cuts import Cut, Factor, axes_of
 from shardlang.core.layout import Layout
 from shardlang.plans.planner import plan_window
 from shardlang.rules.call import Call
@@ -23,6 +24,7 @@ from shardlang.rules.strategy import Site
 from shardlang.rules.table import rule_for
 from shardlang.tensor import history
 from shardlang.tensor.actions import Argument, LocalCall, Task, allocate, compute, move
+from shardlang.tensor.gradient_layouts import value_meta
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, meta_of
 from shardlang.tensor.sharded import ShardedTensor, local_of, wrap
 from shardlang.tensor.write_through import current, view_in_layout, write_through_copy
@@ -84,7 +86,8 @@ def _slice_backward_rule(call: Call) -> Rule:
     def local(site: Site, scale: Callable[[int], int]) -> dict[str, Any]:
         return {"input_sizes": site.shape, "start": scale(start), "end": scale(end)}
 
-    return _blocks(call, dim, (start, end) if call["step"] == 1 else (1,), local, instead=_slice_backward)
+    marks = (start, end) if call["step"] == 1 else (1,)
+    return _blocks(call, dim, marks, local, instead=functools.partial(_slice_backward, call))
 
 
 @rule_for("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
@@ -103,17 +106,18 @@ def _split_rule(call: Call) -> Rule | None:
 
 @rule_for("cat.default")
 def _cat_rule(call: Call) -> Rule:
-    return _blocks(call, call.dim(ndim=call.results[0].ndim), (), lambda *_: {}, instead=_cat)
+    dim, instead = call.dim(ndim=call.results[0].ndim), functools.partial(_cat, call)
+    return _blocks(call, dim, (), lambda *_: {}, flows=_flows_if_alike(call), instead=instead)
+
+
+def _flows_if_alike(call: Call) -> tuple[str, ...]:
+    return ANY_REDUCTION if len({operand.dtype for operand in call.operands}) == 1 else ()
 
 
 @rule_for("stack")
 def _stack_rule(call: Call) -> Rule:
     dims, at = names(call.operands[0].ndim), call.dim(ndim=call.results[0].ndim)
-    alike = len({operand.dtype for operand in call.operands}) == 1
-    return Rule(
-        spell([dims] * len(call.operands), [[*dims[:at], "_", *dims[at:]]]),
-        flows=ANY_REDUCTION if alike else (),
-    )
+    return Rule(spell([dims] * len(call.operands), [[*dims[:at], "_", *dims[at:]]]), flows=_flows_if_alike(call))
 
 
 @rule_for("select.int unbind.int")
@@ -171,12 +175,26 @@ def _window(x: ShardedTensor, dim: int, start: int, length: int, split: bool = T
         return aten.expand(window, [length if d == dim else size for d, size in enumerate(x.shape)])
     local = _settled(x, x._local.meta)
     source = local.meta.layout
-    cut = (Factor(length, axes_of(source.cuts[dim]) if split else ()),)
+    cut = _cut_of_window(source.cuts[dim], start, length) if split else (Factor(length),)
     layout = source.with_cuts((*source.cuts[:dim], cut, *source.cuts[dim + 1 :]))
     there, back = _along(dim, start, x.ndim), _along(dim, -start, x.ndim)
     view = write_through_copy(local, plan_window(source, layout, there), plan_window(layout, source, back))
     view.offset += start * x.stride(dim) * x.dtype.itemsize
     return wrap(view)
+
+
+def _cut_of_window(cut: Cut, start: int, length: int) -> Cut:
+    """A window of whole units, such as heads, is cut only between them, as its source is."""
+    unit = cut[-1].size
+    if len(cut) == 2 and not cut[-1].axes and length and start % unit == length % unit == 0:
+        return Factor(length // unit, cut[0].axes), cut[-1]
+    return (Factor(length, axes_of(cut)),)
+
+
+def _factored_value(call: Call, dim: int) -> TensorMeta | None:
+    """The tensor whose gradient `call` joins, if its cut along `dim` has factors. No part shows that cut."""
+    meta = value_meta(call)
+    return meta if meta is not None and len(meta.layout.cuts[dim]) > 1 else None
 
 
 def _pasted(
@@ -235,16 +253,22 @@ def _select(x: ShardedTensor, dim: int, index: int) -> torch.Tensor:
 def _split(x: ShardedTensor, sizes: int | list[int], dim: int = 0) -> list[ShardedTensor]:
     total = x.shape[dim]
     sizes = [min(sizes, total - at) for at in range(0, total, sizes)] if isinstance(sizes, int) else sizes
-    return [_window(x, dim, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+    # A little that is left beside one large part, as one key head is beside many queries, tends to be read everywhere.
+    layout, longest = x._local.meta.layout, max(sizes, default=0)
+    little = longest / layout.mesh.count(axes_of(layout.cuts[dim])) if 3 * longest >= 2 * total else 0
+    parts = zip(sizes, itertools.accumulate(sizes), strict=True)
+    return [_window(x, dim, end - size, size, split=not 0 < size <= little or size == longest) for size, end in parts]
 
 
-def _slice_backward(grad: ShardedTensor, shape: list[int], dim: int, start: int, end: int, step: int) -> Any:
+def _slice_backward(
+    call: Call, grad: ShardedTensor, shape: list[int], dim: int, start: int, end: int, step: int
+) -> Any:
     dim, (start, end) = dim % len(shape), slice_bounds(shape[dim], start, end)
     if step != 1 and (start == end or not axes_of(grad._local.meta.layout.cuts[dim])):
         return NotImplemented
     local = _settled(grad, grad._local.meta)
     if step == 1:
-        return _pasted([(local, _along(dim, start, len(shape)))], shape, 0)
+        return _pasted([(local, _along(dim, start, len(shape)))], shape, 0, like=_factored_value(call, dim))
     groups = _spread_out(local, dim, range(start, end, step))
     return _pasted([(groups, _along(dim, start - start % step, len(shape)))], shape, 0, like=local.meta)
 
@@ -268,7 +292,7 @@ def _pad(x: ShardedTensor, pad: list[int], value: Any = 0) -> ShardedTensor:
     return _pasted([(_settled(x, x._local.meta), tuple(before))], shape, value)
 
 
-def _cat(tensors: list[torch.Tensor], dim: int = 0) -> Any:
+def _cat(call: Call, tensors: list[torch.Tensor], dim: int = 0) -> Any:
     beside = next(t._local.meta for t in tensors if isinstance(t, ShardedTensor))
     if len({(t.dtype, t.ndim) for t in tensors}) > 1:
         return NotImplemented
@@ -276,7 +300,7 @@ def _cat(tensors: list[torch.Tensor], dim: int = 0) -> Any:
     starts = list(itertools.accumulate((t.shape[dim] for t in tensors), initial=0))
     shape = [starts[-1] if d == dim else size for d, size in enumerate(tensors[0].shape)]
     parts = [(_settled(t, beside), _along(dim, at, t.ndim)) for t, at in zip(tensors, starts, strict=False)]
-    return _pasted(parts, shape, None)
+    return _pasted(parts, shape, None, like=_factored_value(call, dim))
 
 
 def _flip(x: ShardedTensor, dims: list[int]) -> Any:

@@ -20,6 +20,7 @@ import attrs
 import torch
 
 from shardlang import _torch
+from shardlang.core.cuts import axes_of
 from shardlang.core.errors import ShardingError
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
@@ -174,7 +175,7 @@ def _then_moved(run: Decision, plan: Plan) -> Decision:
 
 
 def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
-    """Also note what later ops need to know: the source of a cast, or the meta of a tensor that is reduced."""
+    """Also note what later ops need to know: the source of a cast, or the meta of a tensor that is reduced or cut."""
     first = call.operands[0]
     if not first.layout.split_axes or not isinstance(call.op, _torch.OpOverload) or not strategy.results:
         return decision
@@ -195,7 +196,17 @@ def _with_notes(call: Call, strategy: Strategy, decision: Decision) -> Decision:
         return casting if not first.layout.pending and first.device == call.results[0].device else decision
     shrinks = math.prod(strategy.results[0].shape) < math.prod(first.shape) and not is_view(call.op)
     looks_up = strategy.placement is not None and strategy.placement.binding.rule.lookup
-    return reducing if looks_up or (shrinks and not TABLE.lookup(call.op).is_product) else decision
+    is_noted = looks_up or (shrinks and not TABLE.lookup(call.op).is_product) or _cuts_across_factors(call, strategy)
+    return reducing if is_noted else decision
+
+
+def _cuts_across_factors(call: Call, strategy: Strategy) -> bool:
+    """Whether a view takes a part of a dimension with factors, which the gradients of the parts could not restore."""
+    source, part = call.operands[0].layout, strategy.results[0]
+    if not is_view(call.op) or source.ndim != part.ndim or math.prod(part.shape) >= math.prod(source.shape):
+        return False
+    pairs = zip(source.cuts, part.cuts, strict=True)
+    return any(len(cut) > 1 and cut != own and (len(own) > 1 or not axes_of(own)) for cut, own in pairs)
 
 
 def _like_its_value(call: Call, usual: Decision, toward: Callable[[TensorMeta], Decision]) -> Decision:
