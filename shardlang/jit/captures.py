@@ -331,7 +331,7 @@ def _same(first: Any, second: Any) -> bool:
 
 def _equals(container: Any, before: Any) -> bool:
     if isinstance(container, np.ndarray):
-        return container.shape == before.shape and container.tobytes() == before.tobytes()
+        return container.shape == before.shape and np.asarray(container).tobytes() == np.asarray(before).tobytes()
     if isinstance(container, dict):
         return container.keys() == before.keys() and all(map(operator.is_, container.values(), before.values()))
     if isinstance(container, set | bytearray):
