@@ -25,7 +25,7 @@ _AUTOCAST_IMPLEMENTATIONS = (None, "eager", "batched_mm")  # the others compute 
 
 def take_over_experts(model: nn.Module) -> list[nn.Module]:
     """Give each of `model`'s experts modules an `ExpertsForward`. Returns those that had none."""
-    found = [module for module in model.modules() if _is_experts(module) and "forward" not in vars(module)]
+    found = [module for module in model.modules() if runs_as_one_op(module) and "forward" not in vars(module)]
     traces: dict[type, dict[Hashable, Any]] = {}
     for module in found:
         module.forward = ExpertsForward(module, traces.setdefault(type(module), {}))
@@ -47,7 +47,7 @@ def has_experts_interface(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in _INTERFACE)
 
 
-def _is_experts(module: nn.Module) -> bool:
+def runs_as_one_op(module: nn.Module) -> bool:
     """One with further tensors, such as a norm's weight or a quantized weight's scales, computes something else."""
     if not has_experts_interface(module) or getattr(module, "has_post_expert_norm", False):
         return False

@@ -35,7 +35,7 @@ Axes: TypeAlias = int | str | Sequence[int | str]
 
 
 class OptionalPattern(str):
-    """A pattern for tensors that only some classes of a model have. It may match nothing, if another such one does."""
+    """A pattern for tensors that only some classes of a model have, so it may match nothing."""
 
     __slots__ = ()
 
@@ -156,9 +156,8 @@ def first_matches(module: nn.Module, specs: Mapping[str, Spec | str]) -> dict[st
     tensors = dict(named_tensors(module))
     bases = base_tensors(module, tensors)
     matches = {pattern: _matches(pattern, spec, tensors, bases) for pattern, spec in specs.items()}
-    is_partly_there = any(names for pattern, names in matches.items() if isinstance(pattern, OptionalPattern))
     for pattern, names in matches.items():
-        if not names and not (is_partly_there and isinstance(pattern, OptionalPattern)):
+        if not names and not isinstance(pattern, OptionalPattern):
             close = difflib.get_close_matches(pattern, tensors, n=3, cutoff=0) or ["none: it has no tensors"]
             raise ShardingError(
                 f'pattern "{pattern}" matches no parameter or buffer of {type(module).__name__}.\n'

@@ -10,6 +10,7 @@ weight tensor parallelism can split, and `specs.py` writes that as patterns and 
 
 from __future__ import annotations
 
+import fnmatch
 from typing import Any
 
 from torch import nn
@@ -49,7 +50,12 @@ def specs_for(config: Any, tensor: Axis = None, fully_sharded: Axis = None, expe
         raise ShardingError(f'experts={experts!r} names an axis for experts, and this "{kind}" model has none: drop it')
     architecture.warn_of_whole_layers(tensor, experts)
     specs = architecture.specs(tensor, fully_sharded, experts)
-    return {OptionalPattern(pattern): spec for pattern, spec in specs.items()} if model is None else specs
+    if model is not None:
+        return specs
+    # Every class of a model has its largest layer. That pattern must match, so another model's specs are refused.
+    largest = architecture.largest_split_weight() if axis_names(tensor) else ""
+    required = next((pattern for pattern in specs if fnmatch.fnmatchcase(largest, pattern)), None)
+    return {pattern if pattern == required else OptionalPattern(pattern): spec for pattern, spec in specs.items()}
 
 
 def has_experts(config: Any) -> bool:

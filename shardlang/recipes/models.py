@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import inspect
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -20,15 +22,8 @@ from shardlang.rules.call import leaves_of
 from shardlang.tensor.abstract import without_data
 
 TOKENS = 8
-# The first of these that a configuration has is its class with the most layers, and with a head over the vocabulary.
-_MAPPINGS = {
-    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING": "AutoModelForSeq2SeqLM",
-    "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING": "AutoModelForSpeechSeq2Seq",
-    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING": "AutoModelForImageTextToText",
-    "MODEL_FOR_CAUSAL_LM_MAPPING": "AutoModelForCausalLM",
-    "MODEL_FOR_MASKED_LM_MAPPING": "AutoModelForMaskedLM",
-    "MODEL_MAPPING": "AutoModel",
-}
+# The first of these tasks that a configuration has is its class with the most layers, and a head over the vocabulary.
+_TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "MASKED_LM")
 _OTHER_STATES = ("encoder_hidden_states", "key_value_states", "cross_attention_states")
 
 
@@ -44,21 +39,36 @@ def transformers_model(module: nn.Module) -> Any:
 
 def from_config(config: Any) -> nn.Module:
     """The model of `config`, on the meta device."""
-    import transformers
-
     cause = "transformers has no model class for it"
-    for mapping, auto in _MAPPINGS.items():
-        if type(config) in getattr(transformers, mapping):
-            try:
-                with _quiet(), without_data(), META:
-                    options = {"attn_implementation": "eager", "trust_remote_code": False}
-                    return getattr(transformers, auto).from_config(copy.deepcopy(config), **options)
-            except Exception as error:  # each model checks its configuration in its own way
-                cause = _first_line(error)
+    for kind in _classes_of(type(config)):
+        try:
+            with _quiet(), without_data(), META:
+                own = copy.deepcopy(config)
+                own._attn_implementation = "eager"  # the one that it names may need a GPU, or another package
+                return kind(own)
+        except Exception as error:  # each model checks its configuration in its own way
+            cause = _first_line(error)
     raise ShardingError(
         f"specs_for cannot build a model from this {type(config).__name__}: {cause}.\n"
         '  Pass the model itself, which may be built under torch.device("meta").'
     )
+
+
+def _classes_of(config_class: type) -> Iterator[type]:
+    import transformers
+
+    for mapping in [
+        *(getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS),
+        transformers.MODEL_MAPPING,
+    ]:
+        found = mapping.get(config_class, ())
+        yield from found if isinstance(found, tuple | list) else [found]
+    # The configuration of one part of a model, or of a user's own model, is in no mapping. Its classes are beside it.
+    name = config_class.__module__.replace("configuration_", "modeling_")
+    module = importlib.import_module(name) if name.startswith("transformers.models.") else sys.modules.get(name)
+    classes = [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, nn.Module)] if module else []
+    own = [x for x in classes if getattr(x, "config_class", None) is config_class and "PreTrained" not in x.__name__]
+    yield from sorted(own, key=lambda x: "CausalLM" not in x.__name__)
 
 
 def bare_copy(model: nn.Module) -> nn.Module:
@@ -87,7 +97,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def trace(model: nn.Module, opaque: list[nn.Module]) -> tuple[Dataflow, str | None]:
-    """The graph of a `bare_copy`, and why its first run stopped early, if it did. `opaque` modules are passed over."""
+    """The graph of a `bare_copy`, and why its run stopped early, if it did. `opaque` modules are passed over."""
     flow = Dataflow()
     for name, parameter in model.named_parameters():
         node = flow.node(parameter)
@@ -122,7 +132,8 @@ def _run_all(flow: Dataflow, module: nn.Module, name: str) -> Iterator[str]:
             except Exception as error:  # the ops before it are in the graph, and its parts are tried next
                 errors.append(f"{name or type(module).__name__} raised {_first_line(error)}")
         else:
-            yield errors[0]
+            if is_transformers_model(module):  # a part of one may just have been given the wrong arguments
+                yield errors[0]
     for own, child in module.named_children():
         yield from _run_all(flow, child, f"{name}.{own}".lstrip("."))
 

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from shardlang.core.spec import Spec
-from shardlang.nn.experts import has_experts_interface
+from shardlang.nn.experts import has_experts_interface, runs_as_one_op
 from shardlang.nn.modules import named_tensors, tied_names
 from shardlang.recipes import models
 from shardlang.recipes.axes import Axis, axis_names, besides, split
 from shardlang.recipes.widths import Width, find_widths, is_in_block
 
 REPLICATED = "..."
-MOST_LEFT_WHOLE = 0.2  # the share of the blocks' weights, experts aside, that may stay whole without a warning
+MOST_LEFT_WHOLE = 0.2  # the share of the blocks' weights, split experts aside, that may stay whole without a warning
 
 
 class Architecture:
@@ -48,7 +48,9 @@ class Architecture:
     @functools.cached_property
     def widths(self) -> dict[str, Width]:
         """The factor that tensor parallelism splits, for each parameter that has one."""
-        given = [*_vocabularies(self.model), *(pair for x in self._experts_modules for pair in _experts_widths(x))]
+        given = list(_vocabularies(self.model))
+        for module in filter(runs_as_one_op, self._experts_modules):  # the others' own code would gather their weights
+            given += _experts_widths(module)
         flow, self._stopped = models.trace(self.model, self._experts_modules)
         return find_widths(flow.products, {self._names[id(x)]: width for x, width in given if id(x) in self._names})
 
@@ -70,6 +72,11 @@ class Architecture:
                 by_name |= dict.fromkeys(aliases, spec)
         return _patterns(by_name, _text([split(fully_sharded)]))
 
+    def largest_split_weight(self) -> str:
+        """Its name, among the blocks' weights; of equals, the last. Empty if tensor parallelism splits none."""
+        names = [name for name in reversed(self.parameters) if name in self.widths and is_in_block(name)]
+        return max(names, key=lambda name: self.parameters[name].numel(), default="")
+
     def warn_of_whole_layers(self, tensor: Axis, experts: Axis) -> None:
         kind = type(models.transformers_model(self.model)).__name__
         if axis_names(experts) and not self.experts:
@@ -81,7 +88,8 @@ class Architecture:
         if not axis_names(tensor):
             return
         matrices = {name: x.numel() for name, x in self.parameters.items() if x.ndim > 1 and is_in_block(name)}
-        dense = {name: size for name, size in matrices.items() if name not in self.experts}
+        split_experts = self.experts if axis_names(experts) else self.experts & self.widths.keys()
+        dense = {name: size for name, size in matrices.items() if name not in split_experts}
         whole: collections.Counter[str] = collections.Counter()
         for name in dense.keys() - self.widths.keys():
             whole[".".join(_any_layer(name.split(".")))] += dense[name]
@@ -176,8 +184,10 @@ def _patterns(by_name: Mapping[str, str], usual: str) -> dict[str, str]:
 def _candidates(name: str) -> Iterator[str]:
     """Patterns that match `name`, the most general first. They keep at least its list of layers, or its module."""
     parts = glob.escape(name).split(".")
-    start = next((i - 1 for i, part in enumerate(parts) if part.isdigit()), len(parts) - 2)
-    for form in (_any_layer(parts), parts):
+    numbers = [i for i, part in enumerate(parts) if part.isdigit()]
+    start = numbers[0] - 1 if numbers else len(parts) - 2
+    for kept in [len(parts), *reversed(numbers)]:  # the numbers from here on tell layers of different kinds apart
+        form = [*_any_layer(parts[:kept]), *parts[kept:]]
         yield from ("*" + ".".join(form[i:]) for i in range(max(start, 0), -1, -1))
     yield ".".join(parts)
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from shardlang.recipes.dataflow import Link, Node, Product
 
-NARROW = 8  # a pair of layers that is this many times narrower than its result is not worth two all-reduces
+NARROW = 8  # a pair of layers that is this many times narrower than its ends is not worth two all-reduces
 
 
 class Width(NamedTuple):
@@ -44,19 +44,44 @@ class _Blocked(Exception):
 
 def find_widths(products: Sequence[Product], given: Mapping[str, Width]) -> dict[str, Width]:
     """The factor to split in each parameter that has one, besides those that are `given`."""
-    widths = dict(given)
+    widths, by_weight = dict(given), {product.weight[0]: product for product in products}
+    needed_whole: set[Node] = set()  # the inputs of the layers whose outputs are split
     for product in reversed(products):
-        node, dim = product.weight
-        if NARROW * node.shape[dim] <= product.outputs:
+        (activation, dim), (weight, weight_dim) = product.activation, product.weight
+        summed = activation.shape[dim]
+        if NARROW * summed <= product.outputs or not activation.has_weights:
             continue
         try:
-            reached = _follow([product.weight, product.activation], node.shape[dim], widths)
-        except _Blocked:
+            reached = _follow(activation, dim, summed, widths)
+            last = _parameters(_reach(weight, Width(weight_dim, 1, reached[activation].size), {}))
+        except (_Blocked, _Narrower):
             continue
-        found = {node.parameter: width for node, width in reached.items() if node.parameter}
-        if any(map(is_in_block, found)):
-            widths |= found
+        first = _parameters(reached)
+        is_new = not first.keys() <= widths.keys()
+        is_free = all(widths.get(name, width) == width for name, width in last.items())
+        if not any(map(is_in_block, last)) or not _make_a_wide_activation(reached, summed):
+            continue
+        if is_new and is_free and needed_whole.isdisjoint(reached):
+            widths |= first | last
+            needed_whole |= {_root(by_weight[node].activation[0]) for node in reached if node in by_weight}
+        elif not is_new and (is_free or product.outputs < summed):  # a further reader of what is split already
+            widths |= last
     return widths
+
+
+def _make_a_wide_activation(reached: Mapping[Node, Width], size: int) -> bool:
+    """Whether the weights that were reached give all `size` features, and those are not few beside their inputs."""
+    matrices = [(node.shape, width.dim) for node, width in reached.items() if node.parameter and len(node.shape) > 1]
+    inputs = [n for shape, dim in matrices for d, n in enumerate(shape) if d != dim]
+    return sum(shape[dim] for shape, dim in matrices) >= size and NARROW * size > max(inputs)
+
+
+def _parameters(reached: Mapping[Node, Width]) -> dict[str, Width]:
+    return {node.parameter: width for node, width in reached.items() if node.parameter}
+
+
+def _root(node: Node) -> Node:
+    return _root(node.base[0]) if node.base else node
 
 
 def is_in_block(name: str) -> bool:
@@ -64,25 +89,25 @@ def is_in_block(name: str) -> bool:
     return any(part.isdigit() for part in name.split("."))
 
 
-def _follow(starts: Sequence[tuple[Node, int]], size: int, taken: Mapping[str, Width]) -> dict[Node, Width]:
-    """All the tensors that share the largest leading factor, at most `size`, of these tensors' dimensions."""
+def _follow(start: Node, dim: int, size: int, taken: Mapping[str, Width]) -> dict[Node, Width]:
+    """All the tensors that share the largest leading factor, at most `size`, of a dimension of `start`."""
     while size > 1:
         try:
-            return _reach([(node, Width(dim, 1, size)) for node, dim in starts], taken)
+            return _reach(start, Width(dim, 1, size), taken)
         except _Narrower as narrower:
             size = narrower.size
     raise _Blocked
 
 
-def _reach(starts: list[tuple[Node, Width]], taken: Mapping[str, Width]) -> dict[Node, Width]:
+def _reach(start: Node, first: Width, taken: Mapping[str, Width]) -> dict[Node, Width]:
     reached: dict[Node, Width] = {}
     uneven: list[tuple[Node, int, int]] = []
-    waiting = starts[::-1]
+    waiting = [(start, first)]
     while waiting:
         node, width = waiting.pop()
         if not node.has_weights or reached.get(node) == width:
             continue
-        if node.is_block_input or node in reached:
+        if node.is_block_input or node in reached or node.shape[width.dim] % (width.outer * width.size):
             raise _Blocked
         _check_agrees(width, taken.get(node.parameter or ""))
         reached[node] = width
@@ -96,7 +121,7 @@ def _reach(starts: list[tuple[Node, Width]], taken: Mapping[str, Width]) -> dict
     # other part has given it a factor, it is cut between heads. A slice then exchanges the heads that change rank.
     for node, dim, inner in uneven:
         if node.has_weights and node not in reached:
-            reached = _follow([(node, dim)], node.shape[dim] // math.gcd(node.shape[dim], inner), taken) | reached
+            reached = _follow(node, dim, node.shape[dim] // math.gcd(node.shape[dim], inner), taken) | reached
     return reached
 
 
@@ -117,7 +142,7 @@ def _sources(link: Link, result: Node, width: Width) -> Iterator[tuple[Node, Wid
         raise _Blocked
     sizes, can_exchange = link.binding.sizes, link.binding.rule.instead is not None
     index, outer = _index_at(link.dims[width.dim], sizes, width.outer)
-    if index is None or index not in link.binding.free:
+    if index is None or index not in link.binding.free or index in link.binding.rule.stretched:
         if not can_exchange:
             raise _Blocked
         yield from ((node, None) for node, _ in link.sources if len(node.shape) == len(result.shape))
