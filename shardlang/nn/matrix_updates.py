@@ -232,7 +232,7 @@ class MatrixUpdates(observers.Observer):
                 chain.layouts[tensor.shape] = tensor.sharding
             return wrap(tensor._local)  # it may be given other `.data` before the op runs
 
-        record = _Op(op, *substitute((args, kwargs), Tensor, kept), [])
+        record = _Op(op, substitute(args, Tensor, kept), substitute(kwargs, Tensor, kept), [])
         given = dict(zip(map(id, operands), leaves_of((args, kwargs), Tensor), strict=True))
 
         def result(abstract: ShardedTensor) -> Tensor:

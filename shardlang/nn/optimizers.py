@@ -97,7 +97,7 @@ def _load_state_dict(optimizer: Optimizer, load: Callable[..., Any], *args: Any,
 
 def _step(optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if observers.tracing():
-        raise needs_data("an optimizer's step")
+        raise needs_data("an optimizer's step", ": call it outside the traced function")
     sharding: _Sharding = vars(optimizer)[_SHARDING]
     with contextlib.ExitStack() as stack:
 
@@ -227,7 +227,8 @@ def _restore(slices: list[_Slice]) -> None:
 
 def _gather_in_buckets(pairs: list[tuple[ShardedTensor, ShardedTensor]]) -> None:
     """Small parameters travel together, and each bucket starts before the one ahead of it is waited for."""
-    large, small, filled = [], [[]], 0
+    small: list[list[tuple[ShardedTensor, ShardedTensor]]] = [[]]
+    large, filled = [], 0
     for pair in pairs:
         nbytes = pair[1].sharding.nbytes
         if not shares_bucket(nbytes):
@@ -284,7 +285,7 @@ def _state_meta(value: torch.Tensor, parameter: ShardedTensor, like: TensorMeta)
     parameter's memory, would lose its meaning in a copy.
     """
     own = value._local.meta.layout if isinstance(value, ShardedTensor) else None
-    if own is like.layout or (own and value._local.memory is parameter._local.memory):
+    if own is like.layout or (isinstance(value, ShardedTensor) and value._local.memory is parameter._local.memory):
         return None
     if _torch.base_of(value) is not None or value.layout != torch.strided or value.device != like.device:
         return None

@@ -45,7 +45,9 @@ def precision_from(compute_dtype: Any, reduce_dtype: Any) -> Precision:
 
 def compute_in(model: nn.Module, dtype: torch.dtype | None) -> None:
     """From now on `model`, and each module in it, computes as if its float parameters had `dtype`."""
-    for module in model.modules() if dtype else ():
+    if dtype is None:
+        return
+    for module in model.modules():
         state = vars(module)
         table, forward = state["_parameters"], state.get("forward")
         if table and not _keeps_statistics(module):
@@ -189,7 +191,7 @@ def _needs_cast(value: Any, dtype: torch.dtype) -> bool:
 
 
 def _cast_floats(argument: Any, dtype: torch.dtype, casts: dict[int, Tensor]) -> Any:
-    """A tensor that appears twice stays one, as attention's query and key may. A container is copied only if need be."""
+    """A tensor that appears twice stays one, as attention's query and key may. A container is copied only if needed."""
     if isinstance(argument, Tensor):
         if _needs_cast(argument, dtype) and id(argument) not in casts:
             casts[id(argument)] = argument.to(dtype)
