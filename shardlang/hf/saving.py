@@ -52,47 +52,49 @@ def save_pretrained(
     with torch.no_grad():
         state = flatten(model.state_dict() if state_dict is None else state_dict).values
         if adapters.has_adapters(model):
-            ranks, write = adapters.prepare_save(model, state, adapter_options)
-            write_folder(folder, ranks, write)
-            return
-        if adapter_options:
+            write_folder(folder, *adapters.prepare_save(model, state, adapter_options))
+        elif adapter_options:
             raise TypeError(f"save_pretrained takes no {min(adapter_options)} for a model without PEFT adapters")
-        state = _without_copies(model, state)
-        require_values(state)
-        tensors = {key: deferred.source(key, x.shape, x.dtype) for key, x in state.items()}
-        stored = revert_weight_conversion(model, tensors) if save_original_format else tensors
-        stem = f"model.{variant}" if variant else "model"
-        files = split_state_dict_into_shards_factory(
-            stored,
-            get_storage_size=lambda x: x.nbytes,
-            filename_pattern=f"{stem}{{suffix}}.safetensors",
-            max_shard_size=read_bytes(max_shard_size),
-        )
-        entries = {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in stored.items()}
-        safetensors_files.check_entries(entries)
-        digest = zlib.crc32(repr((entries, files.filename_to_tensors)).encode())
-        ranks = coordinator_for(state.values(), f"save a pretrained model, digest {digest:x}, to {folder.name}")
-        index_name = f"model.safetensors.index{f'.{variant}' if variant else ''}.json"
+        else:
+            _save_model(model, state, folder, read_bytes(max_shard_size), variant, save_original_format)
 
-        def write_descriptions(draft: Path) -> None:
-            _write_configs(model, draft)
-            if files.is_sharded:
-                sizes = {"total_parameters": model.num_parameters(), **files.metadata}
-                with durable_open(draft / index_name) as file:
-                    file.write(
-                        json.dumps({"metadata": sizes, "weight_map": files.tensor_to_filename}, indent=2).encode()
-                    )
 
-        def write_weights(draft: Path) -> None:
-            for name, keys in files.filename_to_tensors.items():
-                writers = ranks.step(name)
-                rows = ((key, own_rows(key, _computed(stored[key], state), writers)) for key in keys)
-                safetensors_files.write(
-                    draft / name, writers, rows, {key: entries[key] for key in keys}, exported=save_original_format
-                )
+def _save_model(
+    model: Any, state: Mapping[str, Any], folder: Path, file_bytes: int, variant: str | None, convert: bool
+) -> None:
+    state = _without_copies(model, state)
+    require_values(state)
+    tensors = {key: deferred.source(key, x.shape, x.dtype) for key, x in state.items()}
+    stored = revert_weight_conversion(model, tensors) if convert else tensors
+    stem = f"model.{variant}" if variant else "model"
+    files = split_state_dict_into_shards_factory(
+        stored,
+        get_storage_size=lambda x: x.nbytes,
+        filename_pattern=f"{stem}{{suffix}}.safetensors",
+        max_shard_size=file_bytes,
+    )
+    entries = {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in stored.items()}
+    safetensors_files.check_entries(entries)
+    digest = zlib.crc32(repr((entries, files.filename_to_tensors)).encode())
+    ranks = coordinator_for(state.values(), f"save a pretrained model, digest {digest:x}, to {folder.name}")
+    index_name = f"model.safetensors.index{f'.{variant}' if variant else ''}.json"
 
-        old = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(index_name)}")
-        write_folder(folder, ranks, write_descriptions, write_weights, old)
+    def write_descriptions(draft: Path) -> None:
+        _write_configs(model, draft)
+        if files.is_sharded:
+            sizes = {"total_parameters": model.num_parameters(), **files.metadata}
+            index = {"metadata": sizes, "weight_map": files.tensor_to_filename}
+            with durable_open(draft / index_name) as file:
+                file.write(json.dumps(index, indent=2).encode())
+
+    def write_weights(draft: Path) -> None:
+        for name, keys in files.filename_to_tensors.items():
+            writers = ranks.step(name)
+            rows = ((key, own_rows(key, _computed(stored[key], state), writers)) for key in keys)
+            safetensors_files.write(draft / name, writers, rows, {key: entries[key] for key in keys}, exported=convert)
+
+    old = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors|{re.escape(index_name)}")
+    write_folder(folder, ranks, write_descriptions, write_weights, old)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -284,7 +284,7 @@ def on_real_ranks():
     dist.broadcast_object_list(names)
     models_on_real_ranks(Path(names[0]))
     if LONG:  # PEFT is slow to import
-        adapters_on_real_ranks(Path(names[0]))
+        adapters_on_real_ranks(Path(names[0], "adapters"))
     dist.barrier()
     if sl.rank() == 0:
         shutil.rmtree(names[0])
