@@ -14,10 +14,12 @@ from typing import Any, NoReturn
 import attrs
 import torch
 
+from shardlang.auto.comparison import compare_recipes
 from shardlang.auto.files import read_axes
 from shardlang.auto.search import auto_shard, price
 from shardlang.auto.solution import Solution
 from shardlang.auto.standard import family_specs
+from shardlang.auto.step import TracedStep
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -26,12 +28,16 @@ from shardlang.core.text import aligned, read_bytes, read_mesh, read_shape
 from shardlang.display import pictures, reports, summary, tables
 from shardlang.interop.hub_models import meta_batch, meta_model
 from shardlang.nn.modules import axis_numbers
+from shardlang.nn.precision import read_dtype
 from shardlang.plans.planner import plan_reshard
+from shardlang.rules.costs import Hardware
+from shardlang.rules.traits import Precision
 
 MAX_ROWS = 12  # of each table in the terminal
 MAX_JSON_RANKS = 4096  # whose indices or senders are listed
 DEFAULT_FILE = "specs.txt"
 _DATA_AXES = ("dp", "data", "fsdp", "batch", "replica")
+_TENSOR_AXES = ("tp", "tensor", "model")
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
@@ -86,11 +92,14 @@ def _parser() -> _Parser:
         command.add_argument("--batch", type=int, help="rows in the whole batch (default: one a rank)")
         command.add_argument("--length", type=int, help="tokens in a row (default: 2048, or the model's most)")
         command.add_argument("--inputs", help="the batch's spec, such as S0R")
+        command.add_argument("--memory", help="of one device, such as 80GB or 80GiB")
+        command.add_argument("--compute-dtype", help="that the weights are cast to for use, such as bf16")
+        command.add_argument("--reduce-dtype", help="that gradients are summed in (default: the weights')")
         command.add_argument("--report", help="also write a report to this .html, .dot or .json file")
     made[_explain].add_argument("--specs", help="a file of `pattern = spec` lines (default: the family's recipe)")
     made[_explain].add_argument("--fully-sharded", help="the mesh axes that only store weights, such as dp or 0,1")
     made[_explain].add_argument("--experts", help="the mesh axes over which a mixture's experts are dealt out")
-    made[_auto].add_argument("--memory", help="of one device, such as 80GB or 80GiB")
+    made[_explain].add_argument("--no-recipes", action="store_true", help="do not compare the standard recipes")
     made[_auto].add_argument(
         "--specs", "--output", "-o", help=f"the file to write (default: {DEFAULT_FILE}, if it is new)"
     )
@@ -114,12 +123,13 @@ def _plan(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    """Give the cost of a model's training step under some specs."""
+    """Give the cost of a model's training step under some specs, and under each standard recipe."""
     mesh = read_mesh(options.mesh) if options.mesh else None
     given = Solution.load(options.specs, mesh) if options.specs else None
     if given is None and mesh is None:
         raise ShardingError("explain needs --mesh, or --specs with a file that names its mesh")
     mesh = mesh or given.mesh  # type: ignore[union-attr]
+    changes = _precision(options) | ({"memory": read_bytes(options.memory)} if options.memory else {})
     storage = None if options.fully_sharded is None else read_axes(options.fully_sharded, mesh)
     model, batch = _step(options, mesh)
     experts = () if options.experts is None else read_axes(options.experts, mesh)
@@ -128,10 +138,21 @@ def _explain(options: argparse.Namespace) -> None:
         given = Solution(mesh, family_specs(model.config, tensor, storage or (), experts))
     elif experts:
         raise ShardingError("--specs already places the experts: drop --experts")
-    if storage is not None:
-        given = attrs.evolve(given, fully_sharded=storage)
+    given = attrs.evolve(given, **changes, **({} if storage is None else {"fully_sharded": storage}))
     inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given, experts)))
-    _print(price(model, (), mesh, given, kwargs=batch, inputs=inputs), batch, options)
+    priced = price(model, (), mesh, given, kwargs=batch, inputs=inputs)
+    _print(priced, batch, options, {} if options.no_recipes else {"recipes": _recipes(model, batch, mesh, given)})
+
+
+def _recipes(model: Any, batch: dict[str, Any], mesh: Mesh, given: Solution) -> list[dict[str, Any]]:
+    """With the dtypes and the budget of `given`. Axes named for data are outermost, and for tensors innermost."""
+    labels = [mesh.label(axis).lower() for axis in range(mesh.ndim)]
+    outer_first = sorted(
+        range(mesh.ndim), key=lambda axis: (labels[axis] in _TENSOR_AXES, labels[axis] not in _DATA_AXES)
+    )
+    precision = Precision(given.compute_dtype, given.reduce_dtype)
+    step = TracedStep(model, (), batch, mesh, True, given.hardware or Hardware(), precision)
+    return summary.recipes_data(compare_recipes(step, outer_first, given.memory), given.memory)
 
 
 def _auto(options: argparse.Namespace) -> None:
@@ -141,11 +162,14 @@ def _auto(options: argparse.Namespace) -> None:
     if options.specs is None and path.exists():
         raise ShardingError(f"{path} is already there: pass --specs {path} to replace it, or name another file")
     _check_folder(path)
+    precision = _precision(options)
     model, batch = _step(options, mesh)
     inputs = _inputs(batch, options.inputs)
-    solution = auto_shard(model, (), mesh, kwargs=batch, memory=memory, inputs=inputs, time_limit=options.time_limit)
+    solution = auto_shard(
+        model, (), mesh, kwargs=batch, memory=memory, inputs=inputs, time_limit=options.time_limit, **precision
+    )
     path.write_text(solution.text(), "utf-8")
-    _print(solution, batch, options)
+    _print(solution, batch, options, {})
     print(f"Wrote {path}", file=sys.stderr)
 
 
@@ -155,6 +179,11 @@ def _dtype(options: argparse.Namespace) -> torch.dtype | None:
     if name and not isinstance(dtype, torch.dtype):
         raise ShardingError(f'there is no dtype "{options.dtype}": try float32, bfloat16 or int64')
     return dtype
+
+
+def _precision(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in Precision._fields}
+    return {name: read_dtype(text, f"--{name.replace('_', '-')}") for name, text in given.items() if text}
 
 
 def _check_folder(path: Path) -> None:
@@ -169,7 +198,7 @@ def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]
         raise ShardingError(f"a model cannot be trained in {dtype}: try float32 or bfloat16")
     if options.report:
         _check_folder(Path(options.report))
-        reports.writer_for(options.report)
+        reports.writer_for(options.report, {})
     model = meta_model(options.model, dtype)
     return model, meta_batch(model, options.batch or mesh.size, options.length)
 
@@ -196,17 +225,17 @@ def _inputs(batch: dict[str, Any], spec: str | None) -> dict[str, Any]:
     return {name: spec if x.ndim > 1 else Spec(Spec.parse(spec or "").dims[:1]) for name, x in tensors.items()}
 
 
-def _print(solution: Solution, batch: dict[str, Any], options: argparse.Namespace) -> None:
+def _print(solution: Solution, batch: dict[str, Any], options: argparse.Namespace, more: dict[str, Any]) -> None:
     shapes = {name: list(x.shape) for name, x in batch.items() if isinstance(x, torch.Tensor)}
-    data = summary.summarise(solution) | {"batch": shapes}
+    data = summary.summarise(solution) | {"batch": shapes} | more
     if options.report:
-        reports.save(solution, options.report)
+        reports.save(solution, options.report, more)
     if options.json:
         print(json.dumps(data))
         return
     print(f"{options.model} on {solution.mesh}, with a batch of {next(iter(shapes.values()))}")
     print(aligned([["", value, name] for name, value in tables.headlines(data).items()]))
     for title, _, header, rows in (section for section in tables.sections(data) if section.rows):
-        shown = rows if title == "Specs" else rows[:MAX_ROWS]
+        shown = rows if title in ("Specs", "Standard recipes") else rows[:MAX_ROWS]
         print(f"\n{title}" if shown == rows else f"\n{title}, the first {len(shown)} of {len(rows)}")
         print(aligned([["", *row] for row in (header, *shown)]))

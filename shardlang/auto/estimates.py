@@ -23,7 +23,8 @@ from shardlang.auto.step import Estimate, TracedStep, neutral_name, starred, str
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
 from shardlang.graph.memory import MemoryUse, added
-from shardlang.graph.program import Apply, Instruction, Value
+from shardlang.graph.nodes import Graph
+from shardlang.graph.program import Apply, Compute, Instruction, Value
 from shardlang.graph.timeline import COMPUTE, WAITING, Timeline
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.simplify import makes_only_zeros, zeros
@@ -70,6 +71,17 @@ class Sample:
 
     def estimate(self, layouts: Mapping[Value, Layout], budget: int | None = None) -> Figures:
         """About what `price` gives for the whole model. `layouts` has each of the step's own tensors."""
+        whole, own = self._whole_and_own(layouts)
+        figures = Figures(whole.seconds, whole.peak)
+        if budget is None or figures.peak <= budget or not self.step.trained:
+            return figures
+        return self._recomputing(figures, own, whole.peak - whole.state, budget)
+
+    def extrapolated(self, layouts: Mapping[Value, Layout]) -> Estimate:
+        """All of the whole model's figures, with no budget."""
+        return self._whole_and_own(layouts)[0]
+
+    def _whole_and_own(self, layouts: Mapping[Value, Layout]) -> tuple[Estimate, Estimate]:
         step = self.step
         stages = step.plan(layouts, step.using_only_the_loss(self._constraints)).usual_step()
         own, graph = step.estimate(layouts, stages)
@@ -77,18 +89,21 @@ class Sample:
         for name, value in step.owned.items():
             count = self.repeats(name) - 1
             further = added([further, MemoryUse(*(count * size for size in step.state_of(value, layouts[value])))])
-        seconds = own.seconds + step.hardware.update_seconds(further.gradients)
+        updating = step.hardware.update_seconds(further.gradients)
+        seconds = own.seconds + updating
         for block, backward in itertools.product(self._repeats, (False, True)):
             seconds += (self._repeats[block] - 1) * _steady_seconds(graph.timeline, block, backward)
         # Their saved activations are there until their backward passes, and their gradients from then on.
-        totals, turn = [use.total for use in graph.memory], self._backward_begins(stages)
+        totals, repeated = [use.total for use in graph.memory], self._repeated_backward(stages)
         peak = max(
-            max(totals[: turn + 1]) + self._further_saved_bytes(stages[0]), max(totals[turn:]) + further.gradients
+            max(totals[: repeated.stop]) + self._further_saved_bytes(stages[0]),
+            max(totals[repeated.start :]) + further.gradients,
         )
-        figures = Figures(seconds, peak + further.total - further.gradients)
-        if budget is None or figures.peak <= budget or not step.trained:
-            return figures
-        return self._recomputing(figures, own, figures.peak - own.state - further.total, budget)
+        others = Graph([node for node in graph.nodes for _ in range(self.repeats(node.module) - 1)])
+        compute = own.compute_seconds + updating + sum(node.compute_seconds for node in others.nodes)
+        received = Graph(graph.nodes + others.nodes).received or own.received
+        peak, state = peak + further.total - further.gradients, own.state + further.total
+        return Estimate(seconds, compute, peak, state, received), own
 
     def _recomputing(self, figures: Figures, own: Estimate, activations: float, budget: int) -> Figures:
         """Hopeful figures for meeting the budget by recomputation, as only a price can tell the true ones.
@@ -103,11 +118,18 @@ class Sample:
         seconds = freed / self.step.hardware.bandwidth + repeated * own.compute_seconds
         return Figures(figures.seconds + seconds, figures.peak - freed)
 
-    def _backward_begins(self, stages: list[Lowered]) -> int:
-        """How many instructions come before the backward pass of a repeated block."""
-        nodes = [instruction.node for stage in stages for instruction in stage.as_priced().body]
-        repeated = (i for i, node in enumerate(nodes) if node and node.backward and self.repeats(node.module) > 1)
-        return next(repeated, len(nodes))
+    def _repeated_backward(self, stages: list[Lowered]) -> range:
+        """The instructions of the step in which a block that stands for others computes its backward pass."""
+        body = [instruction for stage in stages for instruction in stage.as_priced().body]
+        places = [
+            place
+            for place, instruction in enumerate(body)
+            if isinstance(instruction, Compute)
+            and instruction.node
+            and instruction.node.backward
+            and self._further(instruction)
+        ]
+        return range(places[0], places[-1] + 1) if places else range(len(body), len(body) + 1)
 
     def _further(self, instruction: Instruction) -> int:
         return 0 if instruction.node is None else self.repeats(instruction.node.module) - 1

@@ -31,19 +31,19 @@ th, td:first-child { white-space: nowrap } tbody tr:hover { background: var(--so
 """
 
 
-def save(subject: Graph | Solution, path: str | os.PathLike[str]) -> None:
-    """Write `.html`, `.dot` or `.json`, by the path's ending."""
-    Path(path).write_text(writer_for(path)(subject), "utf-8", "backslashreplace")
+def save(subject: Graph | Solution, path: str | os.PathLike[str], more: dict[str, Any] | None = None) -> None:
+    """Write `.html`, `.dot` or `.json`, by the path's ending. `more` is added to the subject's summary."""
+    Path(path).write_text(writer_for(path, more or {})(subject), "utf-8", "backslashreplace")
 
 
-def writer_for(path: str | os.PathLike[str]) -> Callable[[Graph | Solution], str]:
+def writer_for(path: str | os.PathLike[str], more: dict[str, Any]) -> Callable[[Graph | Solution], str]:
     match Path(path).suffix.lower():
         case ".html" | ".htm":
-            return lambda subject: _page(summarise(subject), graph_of(subject))
+            return lambda subject: _page(summarise(subject) | more, graph_of(subject))
         case ".dot":
             return lambda subject: _dot(nodes_of(graph_of(subject)))
         case ".json":
-            return lambda subject: json.dumps(summarise(subject) | {"nodes": nodes_of(graph_of(subject))})
+            return lambda subject: json.dumps(summarise(subject) | more | {"nodes": nodes_of(graph_of(subject))})
     raise ShardingError(f"cannot tell what to write to {path}: end its name with .html, .dot or .json")
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
+from shardlang.auto.comparison import Compared
 from shardlang.auto.solution import Solution
 from shardlang.auto.step import starred
 from shardlang.core.errors import ShardingError
@@ -42,10 +44,26 @@ def summarise(subject: Graph | Solution) -> dict[str, Any]:
     if isinstance(subject, Solution) and subject.estimate:
         data |= attrs.asdict(subject.estimate) | {"gap": subject.gap, "specs": subject.specs, "inputs": subject.inputs}
         data["communication_seconds"] = graph.timeline.communication_seconds if graph.timeline else graph.seconds
-        data["exposed_seconds"] = subject.exposed_seconds
+        data |= {"exposed_seconds": subject.exposed_seconds, "memory": subject.memory}
     if graph.memory:
         data["peak_by_kind"] = max(graph.memory, key=sum)._asdict()
     return data
+
+
+def recipes_data(rows: Sequence[Compared], budget: int | None) -> list[dict[str, Any]]:
+    return [
+        {
+            "recipe": name,
+            "seconds": estimate.seconds,
+            "compute_seconds": estimate.compute_seconds,
+            "exposed_seconds": estimate.exposed_seconds,
+            "peak": estimate.peak,
+            "bytes": max(estimate.received),
+            "fits": None if budget is None else estimate.peak <= budget,
+            "recomputes": recomputes,
+        }
+        for name, estimate, recomputes in rows
+    ]
 
 
 def nodes_of(graph: Graph) -> list[dict[str, Any]]:

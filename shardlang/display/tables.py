@@ -25,6 +25,9 @@ def headlines(data: dict[str, Any]) -> dict[str, str]:
             "a step, estimated": format_seconds(data["seconds"]),
             "peak memory a rank": format_bytes(data["peak"]),
         }
+    if data.get("memory"):
+        verdict = "fits" if data["peak"] <= data["memory"] else "does not fit"
+        found[f"the budget of {format_bytes(data['memory'])}"] = verdict
     return found | {"collectives": f"{sum(row['times'] for row in data['collectives']):,}", "ops": f"{data['ops']:,}"}
 
 
@@ -87,7 +90,20 @@ def sections(data: dict[str, Any]) -> list[Section]:
     ]
     if specs:
         found.append(Section("Specs", "", ["tensor", "spec"], list(map(list, specs))))
+    if data.get("recipes"):
+        found.append(_recipes(data["recipes"]))
     return found
+
+
+def _recipes(recipes: list[dict[str, Any]]) -> Section:
+    header, rows = ["recipe", "a step", "exposed", "peak", "received"], []
+    for recipe in recipes:
+        times = [format_seconds(recipe["seconds"]), format_seconds(recipe["exposed_seconds"])]
+        rows.append([recipe["recipe"], *times, format_bytes(recipe["peak"]), format_bytes(recipe["bytes"])])
+        if recipe["fits"] is not None:
+            rows[-1].append("no" if not recipe["fits"] else "by recomputing" if recipe["recomputes"] else "yes")
+    note = "For the same batch. Exposed is the time spent waiting for communication."
+    return Section("Standard recipes", note, header if recipes[0]["fits"] is None else [*header, "fits"], rows)
 
 
 def _where(row: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ import models
 import pytest
 import torch
 import transformers
+from conftest import LONG
 from hypothesis import given
 from torch import nn
 
@@ -88,6 +89,7 @@ def test_plan_gives_its_bytes_beside_the_bound_and_who_sends_them(run):
         ("plan --shape 4 --mesh 2 S0", "required: target"),
         ("plan --shape 4 --mesh 2 S0 R --dtype f", "no dtype"),
         ("auto m --mesh 2 --memory lots", "like 80GB"),
+        ("explain m --mesh 2 --compute-dtype int8", "--compute-dtype.*no dtype to compute in"),
         ("explain m --mesh 2 --specs /no/such/file", "cannot read"),
         ("explain /no/such/model --mesh 2", "cannot build"),
         ("explain /no/such/model --mesh 2 --report r.pdf", "end its name with"),
@@ -102,13 +104,67 @@ def test_auto_writes_the_file_that_explain_reads(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     models.config("gpt2", hidden_size=512, num_attention_heads=8).save_pretrained("model")
     found = run("auto", "model", "--mesh", "2", "--memory", "80 MiB", "--json")
-    explained = run("explain", "model", "--mesh", "dp=2", "--specs", "specs.txt", "--json", "--report", "report.html")
+    explained = run(
+        "explain",
+        "model",
+        "--mesh",
+        "dp=2",
+        "--specs",
+        "specs.txt",
+        "--no-recipes",
+        "--json",
+        "--report",
+        "report.html",
+    )
     assert (explained["received"], explained["peak"]) == (found["received"], found["peak"]) and found[
         "peak"
     ] <= 80 << 20
     assert "already there" in run("auto", "model", "--mesh", "2", code=2)
     (tmp_path / "mine").write_bytes(b"\xef\xbb\xbf*c_fc.weight = RS1\r\n\r\n*mlp.c_proj.weight = s1 r\r\n")
-    assert "AllReduce" in run("explain", "model", "--mesh", "2x2", "--specs", "mine")
+    assert "AllReduce" in run("explain", "model", "--mesh", "2x2", "--specs", "mine", "--no-recipes")
+
+
+def test_explain_compares_the_recipes_as_price_would(run, tmp_path):
+    config = models.config(
+        "llama", hidden_size=1536, intermediate_size=2048, num_key_value_heads=2, num_hidden_layers=3
+    )
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model, ids = transformers.AutoModelForCausalLM.from_config(config), torch.zeros(2, 2048, dtype=torch.long)
+    batch = {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
+    by_hand = {
+        "data parallel over x": ({}, "S0R"),
+        "fully sharded over x": ({"*.weight": "S0..."}, "S0R"),
+        "tensor parallel over x": (sl.recipes.specs_for(config, 0), "RR"),
+        "tensor and sequence parallel over x": (sl.recipes.specs_for(config, 0), "RS0"),
+    }
+    rows = run("explain", tmp_path, "--mesh", "x=2", "--compute-dtype", "BF16", "--json")["recipes"]
+    assert [row["recipe"] for row in rows] == list(by_hand)
+    for row in rows if LONG else rows[1::2]:
+        specs, spec = by_hand[row["recipe"]]
+        inputs = {"input_ids": spec, "labels": spec}
+        found = sl.price(model, (), sl.Mesh(2), specs, kwargs=batch, inputs=inputs, compute_dtype=torch.bfloat16)
+        assert (row["bytes"], row["fits"]) == (max(found.received), None)
+        assert (row["seconds"], row["peak"]) == pytest.approx((found.seconds, found.peak), rel=0.03)
+        assert row["exposed_seconds"] == pytest.approx(found.exposed_seconds, abs=0.03 * found.seconds)
+
+
+def test_explain_says_which_recipes_fit_even_if_the_given_specs_do_not(run, tmp_path):
+    models.config("llama", hidden_size=1536, num_key_value_heads=2, num_hidden_layers=1).save_pretrained(tmp_path)
+    (tmp_path / "whole").write_text("*.weight = ...")
+    arguments = ["--mesh", "2", "--length", 8, "--memory", "80 MiB", "--specs", tmp_path / "whole"]
+    text = run("explain", tmp_path, *arguments, "--report", tmp_path / "report.html")
+    assert re.search("does not fit +the budget of 80 MiB", text)
+    assert re.search(r"data parallel over 0 .* no\n +fully sharded over 0 .*\n +tensor parallel over 0 .* yes\n", text)
+    assert "<td>tensor parallel over 0</td>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.skipif(not LONG, reason="long profile")
+@pytest.mark.parametrize("name", ["mixtral", "gpt_neox", "bert"])
+def test_explain_mixes_the_recipes_with_the_tensor_axis_innermost(run, tmp_path, name):
+    models.build(name).save_pretrained(tmp_path)
+    rows = run("explain", tmp_path, "--mesh", "tp=3,one=1,dp=2", "--length", 12, "--json")["recipes"]
+    assert len(rows) == 9 and "fully sharded over dp; tensor parallel over tp" in [row["recipe"] for row in rows]
 
 
 def test_a_missing_extra_is_named():

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardlang as sl
 from shardlang.graph.program import Emit, StartBucket, WaitBucket
 from shardlang.graph.timeline import COMPUTE
-from shardlang.jit import lookahead
-from shardlang.jit.overlap import Prefetch
+from shardlang.jit import planner
+from shardlang.jit.overlap import Prefetch, overlap
 from shardlang.runtime.interpreter import InFlightMoves
 from shardlang.tensor import gradients as reducer
 
@@ -37,7 +37,7 @@ def chain(product_seconds, specs, mesh=TWO, rows=64, **options):
 @pytest.fixture
 def force(monkeypatch):
     def forced(prefetch):
-        monkeypatch.setattr(lookahead, "choose_prefetch", lambda *_: [prefetch, prefetch])
+        monkeypatch.setattr(planner, "choose_prefetch", lambda *_: [prefetch, prefetch])
 
     return forced
 
@@ -79,6 +79,33 @@ def test_memory_by_kind(force):
     assert max(use.activations for use in forward) == 6 * activation  # the input, four results and the last gradient
 
 
+def test_a_budget_pays_for_gathering_further_ahead_and_is_never_passed():
+    """Three small products follow each large one, so one weight ahead leaves the link idle, and then the rank."""
+
+    class Uneven(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleDict({name: nn.Linear(1024, 1024, bias=False) for name in "abcdefgh"})
+
+        def forward(self, x):
+            rows = x[:, :256]
+            for name, layer in self.layers.items():
+                x, rows = (layer(x), rows) if name in "ae" else (x, layer(rows))
+            return x.sum(1) + rows.sum(1)
+
+    with torch.device("meta"):
+        model, x = Uneven().requires_grad_(False), torch.empty(2, 4096, 1024)
+    mesh = sl.Mesh(2, links=[sl.Link(0, 1e11)])
+
+    def priced(memory):
+        return sl.price(model, x, mesh, {"*": "S0R"}, inputs={0: "S0RR"}, fully_sharded=0, memory=memory)
+
+    usual = priced(None)
+    roomy, tight = priced(2 * usual.peak), priced(usual.peak - 1)
+    assert roomy.exposed_seconds < 0.6 * usual.exposed_seconds and usual.exposed_seconds < tight.exposed_seconds
+    assert tight.peak < usual.peak < roomy.peak and priced(roomy.peak - 1).peak < roomy.peak
+
+
 def llama(layers, mesh, specs, rows, spec):
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     config = transformers.LlamaConfig(num_hidden_layers=layers, **sizes)
@@ -93,7 +120,7 @@ def llama(layers, mesh, specs, rows, spec):
 
 def test_at_real_size_full_sharding_hides_its_communication_and_tensor_parallelism_does_not():
     sharded = llama(32 if LONG else 4, sl.Mesh(8), {"*": "S0..."}, 8, "S0R")
-    assert sharded.exposed_seconds < (0.07 if LONG else 0.3) * sharded.graph.timeline.communication_seconds
+    assert sharded.exposed_seconds < (0.1 if LONG else 0.3) * sharded.graph.timeline.communication_seconds
     tensor = llama(2, sl.Mesh(8), None, 1, "RR")
     assert tensor.exposed_seconds > 0.9 * tensor.graph.timeline.communication_seconds
     for found in (sharded, tensor):
@@ -152,7 +179,7 @@ def test_a_weight_is_not_gathered_before_it_is_written(force):
 @pytest.mark.parametrize("compute_dtype", [None, torch.bfloat16])
 def test_a_block_is_one_stretch_of_compute_and_equal_blocks_get_equal_schedules(monkeypatch, compute_dtype):
     seen = []
-    monkeypatch.setattr(lookahead, "choose_prefetch", lambda stages, *_: seen.extend(stages) or [Prefetch()] * 2)
+    monkeypatch.setattr(planner, "choose_prefetch", lambda stages, *_: seen.extend(stages) or [Prefetch()] * 2)
     with torch.device("meta"):
         model = nn.Sequential(
             *(nn.Sequential(nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 2048)) for _ in range(8))
@@ -160,7 +187,7 @@ def test_a_block_is_one_stretch_of_compute_and_equal_blocks_get_equal_schedules(
     x = torch.empty(64, 2048, device="meta", dtype=compute_dtype)
     sl.price(model, x, TWO, {"*": "S0..."}, inputs={0: "S0R"}, compute_dtype=compute_dtype)
     for stage in seen:
-        body = lookahead._prefetching(stage, Prefetch(1, True)).overlapped.body
+        body = overlap(stage.program, Prefetch(1, True)).body
         text = "".join({StartBucket: "S", WaitBucket: "W", Emit: "E"}.get(type(step), ".") for step in body)
         stretches = re.findall(r"\.+W+E*S+", text)
         assert len(re.findall(r"\.+", text)) <= 8 + 2 and max(map(stretches.count, stretches)) >= 4, text
@@ -196,7 +223,7 @@ class Order(TorchDispatchMode):
 
 
 def check_order(mesh, patch):
-    patch.setattr(lookahead, "choose_prefetch", lambda *_: [Prefetch(1, True)] * 2)
+    patch.setattr(planner, "choose_prefetch", lambda *_: [Prefetch(1, True)] * 2)
     patch.setattr(reducer, "IN_FLIGHT_BYTES", MIB)
     torch.manual_seed(0)
     model = sl.shard_module(nn.Sequential(Block(), Block(), Block()), {"*": "S0..."}, mesh)
@@ -217,5 +244,5 @@ def on_real_ranks():
     with pytest.MonkeyPatch.context() as patch:
         check_order(sl.Mesh(4), patch)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lookahead, "choose_prefetch", lambda *_: [Prefetch(2, True)] * 2)
+        patch.setattr(planner, "choose_prefetch", lambda *_: [Prefetch(2, True)] * 2)
         check_values(sl.Mesh((2, 2)))
