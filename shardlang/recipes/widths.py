@@ -61,6 +61,8 @@ def find_widths(products: Sequence[Product], given: Mapping[str, Width]) -> dict
         is_free = all(widths.get(name, width) == width for name, width in last.items())
         if not any(map(is_in_block, last)) or not _make_a_wide_activation(reached, summed):
             continue
+        if all(_root(node) is _root(activation) for node in reached if node.has_inputs):
+            continue  # one layer feeds the next directly, so each belongs to another pair
         if is_new and is_free and needed_whole.isdisjoint(reached):
             widths |= first | last
             needed_whole |= {_root(by_weight[node].activation[0]) for node in reached if node in by_weight}
