@@ -129,7 +129,9 @@ def _explain(options: argparse.Namespace) -> None:
     if given is None and mesh is None:
         raise ShardingError("explain needs --mesh, or --specs with a file that names its mesh")
     mesh = mesh or given.mesh  # type: ignore[union-attr]
-    changes = _precision(options) | ({"memory": read_bytes(options.memory)} if options.memory else {})
+    changes = _precision(options)
+    if options.memory:
+        changes["memory"] = read_bytes(options.memory)
     storage = None if options.fully_sharded is None else read_axes(options.fully_sharded, mesh)
     model, batch = _step(options, mesh)
     experts = () if options.experts is None else read_axes(options.experts, mesh)
@@ -138,7 +140,9 @@ def _explain(options: argparse.Namespace) -> None:
         given = Solution(mesh, family_specs(model.config, tensor, storage or (), experts))
     elif experts:
         raise ShardingError("--specs already places the experts: drop --experts")
-    given = attrs.evolve(given, **changes, **({} if storage is None else {"fully_sharded": storage}))
+    if storage is not None:
+        changes["fully_sharded"] = storage
+    given = attrs.evolve(given, **changes)
     inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given, experts)))
     priced = price(model, (), mesh, given, kwargs=batch, inputs=inputs)
     _print(priced, batch, options, {} if options.no_recipes else {"recipes": _recipes(model, batch, mesh, given)})

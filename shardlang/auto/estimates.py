@@ -91,6 +91,7 @@ class Sample:
             further = added([further, MemoryUse(*(count * size for size in step.state_of(value, layouts[value])))])
         updating = step.hardware.update_seconds(further.gradients)
         seconds = own.seconds + updating
+        assert graph.timeline is not None
         for block, backward in itertools.product(self._repeats, (False, True)):
             seconds += (self._repeats[block] - 1) * _steady_seconds(graph.timeline, block, backward)
         # Their saved activations are there until their backward passes, and their gradients from then on.
