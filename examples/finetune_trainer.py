@@ -127,4 +127,6 @@ if __name__ == "__main__":
     parsed = parser.parse_args()
     if parsed.steps < 2 or parsed.length < 2 or parsed.batch < 1 or parsed.tokens < 1:
         parser.error("--steps and --length must be at least 2, and --batch and --tokens at least 1")
+    if Path(parsed.model).resolve() == (parsed.output / "model").resolve():
+        parser.error("the export would replace --model: choose another --output")
     main(parsed)

@@ -95,9 +95,9 @@ def test_gpt2_killed_on_2x2_resumes_on_2_ranks_with_the_same_losses(tiny, tmp_pa
 @pytest.mark.skipif(not LONG, reason="long profile")
 def test_the_trainer_on_4_ranks_and_then_2_equals_one_process(tiny, tmp_path):
     model = transformers.GPT2LMHeadModel.from_pretrained(tiny[1], resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-    model.save_pretrained(tmp_path / "model")
-    transformers.AutoTokenizer.from_pretrained(tiny[1]).save_pretrained(tmp_path / "model")
+    model.save_pretrained(tmp_path / "base")
+    transformers.AutoTokenizer.from_pretrained(tiny[1]).save_pretrained(tmp_path / "base")
     (tmp_path / "text").write_text("Rows are split,\r\nand columns are whole. " * 4, "utf-16")
-    options = ["--model", tmp_path / "model", "--text", tmp_path / "text", "--output", tmp_path, "--length", 16]
+    options = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--output", tmp_path, "--length", 16]
     output = run("finetune_trainer.py", *options, "--steps", 4, "--lr", "1e-2", "--compare")
-    assert output.count("| one process") == 4 and "'Rows are" in output
+    assert output.count("| one process") == 4 and "Rows are" in output

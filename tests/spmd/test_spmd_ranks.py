@@ -108,7 +108,7 @@ def test_pretrained_models_are_loaded_and_saved():
 
 
 @four
-def test_batches_of_each_ranks_own_rows():
+def test_batches_of_each_ranks_own_rows_and_the_trainer():
     importlib.import_module("test_batches").on_real_ranks()
     if LONG and DEVICE == "cpu":
         importlib.import_module("test_trainer").on_real_ranks()
