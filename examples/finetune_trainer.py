@@ -7,7 +7,6 @@ loaded by plain transformers. `--compare` then trains again in one plain process
 """
 
 import argparse
-import codecs
 from pathlib import Path
 
 import torch
@@ -22,12 +21,11 @@ TOLERANCE = 2e-3  # float32 sums in another order, through AdamW
 def read_rows(options):
     """The text, as rows of equal length."""
     try:
-        data = options.text.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
+        text = options.text.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"cannot read {options.text} as UTF-8 text: {error}") from None
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    ids = tokenizer("\n".join(text.splitlines()), verbose=False).input_ids
+    ids = tokenizer(text, verbose=False).input_ids
     if len(ids) < options.length:
         raise SystemExit(f"{options.text} has {len(ids)} tokens, and a row takes {options.length}: lower --length")
     rows = [ids[start : start + options.length] for start in range(0, len(ids) - options.length + 1, options.length)]

@@ -4,6 +4,7 @@ model = models.build("gpt2")
 loss = model(**models.batch("gpt2")).loss
 """
 
+import tokenizers
 import torch
 import transformers
 from placement import default_device
@@ -79,3 +80,13 @@ def _batch(name, rows, length, padded, seed):
         return {"input_ids": ids, "labels": ids.clone()}
     mask = torch.arange(length) < (length - torch.arange(rows) * 2 % (length - 1)).unsqueeze(1)
     return {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+
+def save_tiny_gpt2(folder):
+    """With a tokenizer of one token a byte, so that nothing is downloaded."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=257, n_layer=1, n_embd=24, n_head=3, bos_token_id=256, eos_token_id=256)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    transformers.GPT2Tokenizer({token: i for i, token in enumerate(alphabet)}, []).save_pretrained(folder)
+    return folder

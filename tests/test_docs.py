@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 
+import models
 import pytest
 from helpers import ROOT
 
@@ -21,7 +22,11 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    code = "\n".join(blocks(page, "python"))
+    if page == "README.md":  # with a stand-in for its download, and a text
+        code = re.sub(r'"HuggingFaceTB/.*?"', repr(str(models.save_tiny_gpt2(tmp_path / "model"))), code)
+        (tmp_path / "book.txt").write_text("Rows are split, and columns are whole. " * 7)
+    (tmp_path / "page.py").write_text(code)
     assert "sl" in runpy.run_path("page.py", run_name="__main__")
 
 

@@ -6,9 +6,8 @@ import signal
 import subprocess
 import sys
 
+import models
 import pytest
-import tokenizers
-import torch
 import transformers
 from conftest import LONG
 from helpers import ROOT
@@ -53,13 +52,7 @@ def test_llama_at_a_million_tokens_fits_64_ranks():
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpt2")
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=257, n_layer=1, n_embd=24, n_head=3, bos_token_id=256, eos_token_id=256)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    # One token a byte, so that nothing is downloaded.
-    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
-    transformers.GPT2Tokenizer({token: i for i, token in enumerate(alphabet)}, []).save_pretrained(folder)
+    folder = models.save_tiny_gpt2(tmp_path_factory.mktemp("gpt2"))
     return ["--model", folder, "--lr", "1e-2"]
 
 
@@ -97,7 +90,7 @@ def test_the_trainer_on_4_ranks_and_then_2_equals_one_process(tiny, tmp_path):
     model = transformers.GPT2LMHeadModel.from_pretrained(tiny[1], resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     model.save_pretrained(tmp_path / "base")
     transformers.AutoTokenizer.from_pretrained(tiny[1]).save_pretrained(tmp_path / "base")
-    (tmp_path / "text").write_text("Rows are split,\r\nand columns are whole. " * 4, "utf-16")
+    (tmp_path / "text").write_text("Rows are split,\r\nand columns are whole. " * 4, "utf-8-sig")
     options = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--output", tmp_path, "--length", 16]
     output = run("finetune_trainer.py", *options, "--steps", 4, "--lr", "1e-2", "--compare")
     assert output.count("| one process") == 4 and "Rows are" in output

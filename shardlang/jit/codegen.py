@@ -121,7 +121,7 @@ class _Writer:
         """A region takes a random key as a tensor, so that neither a compiler nor a CUDA graph freezes it."""
         assert self.compiler is not None
         function = self.function(self.listed(step.reads), list(self.body(step.program, noting=False)))
-        arguments, written = [], []
+        arguments, written = list[str](), list[int]()
         for value in step.reads:
             for name in self.names(value):
                 if value.meta is None:

@@ -53,8 +53,8 @@ class Count:
         self.comparisons.append(_Comparison(compare, self, other, outcome))
         return outcome
 
-    __eq__ = functools.partialmethod(_compared, operator.eq)  # type: ignore[assignment]
-    __ne__ = functools.partialmethod(_compared, operator.ne)  # type: ignore[assignment]
+    __eq__ = functools.partialmethod(_compared, operator.eq)
+    __ne__ = functools.partialmethod(_compared, operator.ne)
     __lt__ = functools.partialmethod(_compared, operator.lt)
     __le__ = functools.partialmethod(_compared, operator.le)
     __gt__ = functools.partialmethod(_compared, operator.gt)

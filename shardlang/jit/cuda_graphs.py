@@ -103,6 +103,7 @@ class _Graphed:
         self._calls, self._gave_up = 0, False
         self._storages: dict[int, StorageWeakRef] = {}  # of the arguments whose memory has never changed
         self._replay: Callable[[], None] | None = None
+        self._assumed: Any = None  # the addresses and the strides that it was recorded with
 
     def __call__(self, *tensors: Any) -> Sequence[Any]:
         if self._gave_up:

@@ -48,7 +48,7 @@ def with_regions(program: Program, takes: Callable[[Any], bool], kept: Collectio
     for local, stretch in reversed(stretches):
         parts.append(_around_region(stretch, needed, program.makers) if local else stretch)
         needed.update(value for step in parts[-1] for value in step.reads)
-    body = [step for part in reversed(parts) for step in part]
+    body: list[Any] = [step for part in reversed(parts) for step in part]
     if sum(isinstance(step, Region) for step in body) > 1:  # there a lone op would gain nothing
         body = [attrs.evolve(step, worth_compiling=False) if _is_lone_op(step) else step for step in body]
     return attrs.evolve(program, body=tuple(body))

@@ -97,7 +97,7 @@ class CompiledStep:
         tensors = dict(zip(self.trace.program.inputs, inputs, strict=True))
         for step, dead in self._rows:
             run = step.fn if isinstance(step, Call) else functools.partial(self._run, step)
-            made = run(*[tensors[value] for value in step.reads])
+            made: Any = run(*[tensors[value] for value in step.reads])
             if step.makes:
                 tensors.update(zip(step.makes, made if isinstance(step, Segment) else [made], strict=True))
             del made
