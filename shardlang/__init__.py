@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from shardlang import _moved, ops, recipes  # noqa: F401  (`ops` fills the op table)
 from shardlang.auto.measuring import measure
-from shardlang.auto.search import auto_shard, price
+from shardlang.auto.search import auto_shard
 from shardlang.auto.solution import Solution
 from shardlang.core import constants
 from shardlang.core.constants import *  # noqa: F403
@@ -22,6 +22,9 @@ from shardlang.nn.batches import shard_batch
 from shardlang.nn.loader import DataLoader
 from shardlang.nn.modules import register_state_dict_hooks, shard_module
 from shardlang.nn.optimizers import shard_optimizer
+from shardlang.pipelines.pipeline import Pipeline, pipeline
+from shardlang.pipelines.pricing import price
+from shardlang.pipelines.schedules import Schedule
 from shardlang.plans.planner import plan_reshard
 from shardlang.plans.steps import Plan
 from shardlang.rules.binding import recover_broadcast
@@ -62,8 +65,10 @@ __all__ = [
     "Link",
     "Mesh",
     "Node",
+    "Pipeline",
     "Plan",
     "RankError",
+    "Schedule",
     "Shard",
     "ShardMap",
     "ShardedOp",
@@ -97,6 +102,7 @@ __all__ = [
     "measure",
     "ones",
     "pad",
+    "pipeline",
     "plan_reshard",
     "pmax",
     "pmean",

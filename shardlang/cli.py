@@ -16,7 +16,7 @@ import torch
 
 from shardlang.auto.comparison import compare_recipes
 from shardlang.auto.files import read_axes
-from shardlang.auto.search import auto_shard, price
+from shardlang.auto.search import auto_shard
 from shardlang.auto.solution import Solution
 from shardlang.auto.standard import family_specs
 from shardlang.auto.step import TracedStep
@@ -29,6 +29,8 @@ from shardlang.display import pictures, reports, summary, tables
 from shardlang.interop.hub_models import meta_batch, meta_model
 from shardlang.nn.modules import axis_numbers
 from shardlang.nn.precision import read_dtype
+from shardlang.pipelines.pricing import price
+from shardlang.pipelines.schedules import NAMES
 from shardlang.plans.planner import plan_reshard
 from shardlang.rules.costs import Hardware
 from shardlang.rules.traits import Precision
@@ -38,6 +40,8 @@ MAX_JSON_RANKS = 4096  # whose indices or senders are listed
 DEFAULT_FILE = "specs.txt"
 _DATA_AXES = ("dp", "data", "fsdp", "batch", "replica")
 _TENSOR_AXES = ("tp", "tensor", "model")
+_PIPELINE_AXES = ("pp", "pipeline", "stage")
+MAX_MICROBATCHES = 1 << 14
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 
 
@@ -89,7 +93,7 @@ def _parser() -> _Parser:
     made[_plan].add_argument("target", help="the spec that it is to have")
     for command in (made[_explain], made[_auto]):
         command.add_argument("model", help="a Hugging Face model's name or folder")
-        command.add_argument("--batch", type=int, help="rows in the whole batch (default: one a rank)")
+        command.add_argument("--batch", type=int, help="rows in the whole batch (default: one a rank and micro-batch)")
         command.add_argument("--length", type=int, help="tokens in a row (default: 2048, or the model's most)")
         command.add_argument("--inputs", help="the batch's spec, such as S0R")
         command.add_argument("--memory", help="of one device, such as 80GB or 80GiB")
@@ -100,6 +104,10 @@ def _parser() -> _Parser:
     made[_explain].add_argument("--fully-sharded", help="the mesh axes that only store weights, such as dp or 0,1")
     made[_explain].add_argument("--experts", help="the mesh axes over which a mixture's experts are dealt out")
     made[_explain].add_argument("--no-recipes", action="store_true", help="do not compare the standard recipes")
+    made[_explain].add_argument("--pipeline", help="the mesh axis of the stages (default: one that is named pp)")
+    made[_explain].add_argument("--microbatches", type=int, help="of a pipeline (default: 4 for each of its ranks)")
+    made[_explain].add_argument("--schedule", help=f"of a pipeline: {', '.join(NAMES)} (default: 1f1b)")
+    made[_explain].add_argument("--stages", help="how many there are, or the modules that they start at")
     made[_auto].add_argument(
         "--specs", "--output", "-o", help=f"the file to write (default: {DEFAULT_FILE}, if it is new)"
     )
@@ -133,19 +141,24 @@ def _explain(options: argparse.Namespace) -> None:
     if options.memory:
         changes["memory"] = read_bytes(options.memory)
     storage = None if options.fully_sharded is None else read_axes(options.fully_sharded, mesh)
-    model, batch = _step(options, mesh)
+    pipeline = _pipeline(options, mesh, storage or ())
+    stages = {pipeline["axis"]} if pipeline else set()
+    model, batch = _step(options, pipeline.get("microbatches", 1) * mesh.size // mesh.count(stages))
     experts = () if options.experts is None else read_axes(options.experts, mesh)
     if given is None:
-        tensor = {mesh.ndim - 1}.difference(storage or (), experts)
+        last = [axis for axis in range(mesh.ndim) if axis not in stages][-1:]
+        tensor = {axis for axis in last if not (stages and mesh.label(axis).lower() in _DATA_AXES)}
+        tensor = tensor.difference(storage or (), experts)
         given = Solution(mesh, family_specs(model.config, tensor, storage or (), experts))
     elif experts:
         raise ShardingError("--specs already places the experts: drop --experts")
     if storage is not None:
         changes["fully_sharded"] = storage
     given = attrs.evolve(given, **changes)
-    inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given, experts)))
-    priced = price(model, (), mesh, given, kwargs=batch, inputs=inputs)
-    _print(priced, batch, options, {} if options.no_recipes else {"recipes": _recipes(model, batch, mesh, given)})
+    inputs = _inputs(batch, options.inputs or (None if given.inputs else _rows_spec(given, experts, stages)))
+    priced = price(model, (), mesh, given, kwargs=batch, inputs=inputs, **pipeline)
+    compares = not (options.no_recipes or pipeline)  # no standard recipe has stages
+    _print(priced, batch, options, {"recipes": _recipes(model, batch, mesh, given)} if compares else {})
 
 
 def _recipes(model: Any, batch: dict[str, Any], mesh: Mesh, given: Solution) -> list[dict[str, Any]]:
@@ -159,6 +172,28 @@ def _recipes(model: Any, batch: dict[str, Any], mesh: Mesh, given: Solution) -> 
     return summary.recipes_data(compare_recipes(step, outer_first, given.memory), given.memory)
 
 
+def _pipeline(options: argparse.Namespace, mesh: Mesh, storage: Collection[int]) -> dict[str, Any]:
+    """The options of `price` that make it a pipeline's; none if the command asks for no pipeline."""
+    asked = any(value is not None for value in (options.microbatches, options.schedule, options.stages))
+    axes = [a for a in range(mesh.ndim) if mesh.label(a).lower() in _PIPELINE_AXES and a not in storage]
+    if options.pipeline is not None:
+        word = options.pipeline.strip()
+        axes = [mesh.axis_number(int(word) if word.isdecimal() and len(word) < 9 else word)]
+    if not axes:
+        if asked:
+            raise ShardingError("a pipeline needs a mesh axis: name one pp, or pass --pipeline")
+        return {}
+    stages, count = (options.stages or "").strip() or None, options.microbatches
+    if count is not None and not 0 < count <= MAX_MICROBATCHES:
+        raise ShardingError(f"--microbatches is from 1 to {MAX_MICROBATCHES:,}")
+    return {
+        "axis": axes[0],
+        "microbatches": count or 4 * mesh.shape[axes[0]],
+        "schedule": options.schedule,
+        "stages": int(stages) if stages and stages.isdecimal() and len(stages) < 9 else stages,
+    }
+
+
 def _auto(options: argparse.Namespace) -> None:
     """Find the specs for a model, and write them to a file."""
     mesh, path = read_mesh(options.mesh), Path(options.specs or DEFAULT_FILE)
@@ -167,7 +202,7 @@ def _auto(options: argparse.Namespace) -> None:
         raise ShardingError(f"{path} is already there: pass --specs {path} to replace it, or name another file")
     _check_folder(path)
     precision = _precision(options)
-    model, batch = _step(options, mesh)
+    model, batch = _step(options, mesh.size)
     inputs = _inputs(batch, options.inputs)
     solution = auto_shard(
         model, (), mesh, kwargs=batch, memory=memory, inputs=inputs, time_limit=options.time_limit, **precision
@@ -195,7 +230,7 @@ def _check_folder(path: Path) -> None:
         raise ShardingError(f"cannot write {path}: name a file in a folder that exists")
 
 
-def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]:
+def _step(options: argparse.Namespace, usual_rows: int) -> tuple[Any, dict[str, Any]]:
     if not all(size is None or 0 < size <= 1 << 24 for size in (options.batch, options.length)):
         raise ShardingError(f"--batch and --length are from 1 to {1 << 24:,}")
     if (dtype := _dtype(options)) and not dtype.is_floating_point:
@@ -204,10 +239,10 @@ def _step(options: argparse.Namespace, mesh: Mesh) -> tuple[Any, dict[str, Any]]
         _check_folder(Path(options.report))
         reports.writer_for(options.report, {})
     model = meta_model(options.model, dtype)
-    return model, meta_batch(model, options.batch or mesh.size, options.length)
+    return model, meta_batch(model, options.batch or usual_rows, options.length)
 
 
-def _rows_spec(solution: Solution, experts: Collection[int]) -> str:
+def _rows_spec(solution: Solution, experts: Collection[int], stages: Collection[int]) -> str:
     """Split the batch over the axes named for data, or else those that no weight uses, and over the fully sharded ones.
 
     The `experts` axes split it too. If there are none at all, it is split over the first of several axes.
@@ -216,10 +251,11 @@ def _rows_spec(solution: Solution, experts: Collection[int]) -> str:
     specs = [resolve(spec, mesh).dims for spec in solution.specs.values()]
     used = {axis for dims in specs for entry in dims if entry is not ... for part in entry for axis in part.axes}
     axes = [axis for axis in range(mesh.ndim) if mesh.label(axis).lower() in _DATA_AXES]
-    axes = axes or [axis for axis in range(mesh.ndim) if axis not in used]
+    axes = axes or [axis for axis in range(mesh.ndim) if axis not in used and axis not in stages]
     axes = sorted({*axes, *experts, *axis_numbers(solution.fully_sharded or (), mesh)})
-    if not axes and mesh.ndim > 1:
-        axes = [0]
+    others = [axis for axis in range(mesh.ndim) if axis not in stages]
+    if not axes and others[1:]:
+        axes = others[:1]
     return f"S{{{','.join(map(str, axes))}}}..." if axes else "..."
 
 
@@ -240,6 +276,6 @@ def _print(solution: Solution, batch: dict[str, Any], options: argparse.Namespac
     print(f"{options.model} on {solution.mesh}, with a batch of {next(iter(shapes.values()))}")
     print(aligned([["", value, name] for name, value in tables.headlines(data).items()]))
     for title, _, header, rows in (section for section in tables.sections(data) if section.rows):
-        shown = rows if title in ("Specs", "Standard recipes") else rows[:MAX_ROWS]
+        shown = rows if title in ("Specs", "Stages", "Standard recipes") else rows[:MAX_ROWS]
         print(f"\n{title}" if shown == rows else f"\n{title}, the first {len(shown)} of {len(rows)}")
         print(aligned([["", *row] for row in (header, *shown)]))

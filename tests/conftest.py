@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, settings
 from placement import DEVICE, LONG, default_device
 
 ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "custom_ops", "checkpoints"]
-ON_DEVICE += ["batches"]
+ON_DEVICE += ["pipelines", "batches"]
 ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos"]
 if LONG or DEVICE == "cuda":
     ON_DEVICE += ["precision", "optimizers"]

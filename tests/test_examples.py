@@ -34,6 +34,7 @@ def losses(output):
         ("custom_rmsnorm.py", "one device's values"),
         ("where_strategies.py", "25 of them"),
         pytest.param("finetune_moe.py", "by hand", marks=pytest.mark.skipif(not LONG, reason="long profile")),
+        pytest.param("finetune_pipeline.py", "zero-bubble", marks=pytest.mark.skipif(not LONG, reason="long profile")),
         ("pad_vocabulary.py", "state dict: 50257"),
         pytest.param("long_context.py", "balanced ring", marks=pytest.mark.skipif(not LONG, reason="long profile")),
         pytest.param("auto_shard_llama.py", "q_proj.weight", marks=pytest.mark.skipif(not LONG, reason="long profile")),

@@ -5,7 +5,7 @@ import importlib
 import os
 import platform
 
-NAMES = ["llama", "decode", "dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel"]
+NAMES = ["llama", "decode", "dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel", "pipeline"]
 NAMES += ["planning", "scaling", "auto", "checkpoints", "endurance"]
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -71,6 +71,7 @@ class TracedStep:
         training: bool,
         hardware: Hardware,
         precision: Precision = FULL_PRECISION,
+        place: Callable[[torch.Tensor, TensorMeta], TensorMeta] = lambda tensor, replicated: replicated,
     ) -> None:
         if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
             raise TypeError("pass a module, a tuple of example inputs and a Mesh")
@@ -82,7 +83,8 @@ class TracedStep:
 
         def replicated(tensor: torch.Tensor) -> TensorMeta:
             device = torch.device("cpu") if abstract else tensor.device
-            return meta_of(Layout.whole(tensor.shape, mesh, tensor.dtype), tensor.stride(), device, NO_DATA)
+            whole = Layout.whole(tensor.shape, mesh, tensor.dtype)
+            return place(tensor, meta_of(whole, tensor.stride(), device, NO_DATA))
 
         fused = _FusedOps() if abstract else contextlib.nullcontext()
         with (

@@ -29,7 +29,7 @@ def coordinator_for(values: Iterable[Any], what: str) -> Coordinator:
 
 def ranks_holding(values: Iterable[Any]) -> list[int]:
     metas = {value._local.meta for value in values if isinstance(value, ShardedTensor)}
-    meshes = {meta.layout.mesh for meta in metas if isinstance(meta.transport, Distributed)}
+    meshes = {meta.layout.mesh.parent for meta in metas if isinstance(meta.transport, Distributed)}
     if meshes:
         return sorted({rank for mesh in meshes for rank in mesh.ranks})
     return list(range(dist.get_world_size())) if not metas and job.join() else [job.rank()]

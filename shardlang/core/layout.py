@@ -116,6 +116,10 @@ class Layout:
     def with_dtype(self, dtype: torch.dtype) -> Layout:
         return Layout.of(self.cuts, self.mesh, dtype, self.pending, self.reduction)
 
+    def on(self, mesh: Mesh) -> Layout:
+        """The same cuts on another mesh with the same axes, such as a slice of this one."""
+        return Layout.of(self.cuts, mesh, self.dtype, self.pending, self.reduction)
+
     def with_pending(self, axes: Iterable[int], reduction: str = "sum") -> Layout:
         return Layout.of(self.cuts, self.mesh, self.dtype, axes, reduction)
 

@@ -133,6 +133,33 @@ class Mesh:
     def label(self, axis: int) -> str:
         return self.names[axis] if self.names else str(axis)
 
+    def axis_number(self, axis: int | str) -> int:
+        """The number of an axis that is given by its name or its number."""
+        known = [*range(self.ndim), *(self.names or ())]
+        if isinstance(axis, bool) or not isinstance(axis, int | str):
+            raise TypeError(f'a mesh axis is a name or a number, such as "pp" or 0, not {axis!r}')
+        if axis not in known:
+            raise ShardingError(f"{axis!r} is no axis of {self}: use one of {known}")
+        return known.index(axis) % self.ndim
+
+    @property
+    def parent(self) -> Mesh:
+        """The mesh that this one is a slice of; or else itself."""
+        return self
+
+    def slice(self, axis: int | str, index: int | Iterable[int]) -> Mesh:
+        """The ranks at one `index` along `axis`, or at several. It keeps every axis, so specs mean the same on it."""
+        number = self.axis_number(axis)
+        size, given = self.shape[number], as_sizes(index, "a slice's indices")
+        if not given or not all(-size <= i < size for i in given):
+            raise ShardingError(f"{self} has no slice {index!r} along axis {axis!r}: use 0 to {size - 1}")
+        ranks = np.reshape(self.ranks, self.shape).take(sorted({i % size for i in given}), number)
+        return self if ranks.size == self.size else MeshSlice(self.parent, ranks)
+
+    def alone(self) -> Mesh:
+        """The same ranks as a mesh of their own, which is a slice of nothing."""
+        return self
+
     def with_links(self, links: Link | Sequence[Link]) -> Mesh:
         """The same mesh, priced with other links."""
         ranks = self.ranks if self.ranks_given else None
@@ -159,6 +186,44 @@ class Mesh:
             "links": None if self.links == _default_links(self.shape, self.ranks) else self.links,
         }
         return f"Mesh({self.shape}{''.join(f', {k}={v!r}' for k, v in options.items() if v is not None)})"
+
+
+@attrs.frozen(init=False, repr=False)
+class MeshSlice(Mesh):
+    """A part of a mesh, as `Mesh.slice` gives it.
+
+    All ranks of the parent run the ops on its tensors, and those outside it hold no shards. So tensors on different
+    slices can meet in one op, and `full()` and `item()` give their value to every rank of the parent.
+    """
+
+    _parent: Mesh
+
+    def __init__(self, parent: Mesh, ranks: np.ndarray) -> None:
+        order = tuple(ranks.ravel().tolist())
+        self.__attrs_init__(
+            ranks.shape, parent.names, order, parent.device, parent.simulate, parent.links, True, parent
+        )
+
+    @property
+    def parent(self) -> Mesh:
+        return self._parent
+
+    def alone(self) -> Mesh:
+        return self.with_links(self.links)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        whole, text = self._parent, repr(self._parent)
+        coords = [whole.coords(whole.positions[rank]) for rank in self.ranks]
+        for axis, (size, column) in enumerate(zip(whole.shape, zip(*coords, strict=True), strict=True)):
+            indices = sorted(set(column))
+            if len(indices) < size:
+                text += (
+                    f".slice({whole.names[axis] if whole.names else axis!r}, {indices if indices[1:] else indices[0]})"
+                )
+        return text
 
 
 @functools.lru_cache(maxsize=4096)

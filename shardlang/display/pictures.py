@@ -17,6 +17,10 @@ from shardlang.core.cuts import axes_of
 from shardlang.core.layout import Layout
 from shardlang.core.stripes import Holding
 from shardlang.core.text import format_bytes, format_seconds
+from shardlang.display import schedules
+from shardlang.pipelines.pipeline import Pipeline
+from shardlang.pipelines.pricing import PipelinePrice
+from shardlang.pipelines.schedules import Schedule
 from shardlang.plans.collectives import CalledCollective
 from shardlang.plans.routes import Route, size_of
 from shardlang.plans.steps import Exchange, Plan, Step
@@ -29,11 +33,15 @@ MAX_SPANS = 64  # of a rank, along a dimension
 _COLOURS = "#8ecae6 #ffb703 #a7c957 #f4978e #cdb4db #80ed99 #ffd6a5 #bde0fe #e9c46a #ffafcc".split()  # noqa: SIM905
 
 
-def show(thing: ShardedTensor | Layout | Plan) -> None:
-    """Draw a tensor's layout, or a plan: in colour in a terminal, and as HTML in a notebook. It sends nothing."""
+def show(thing: ShardedTensor | Layout | Plan | Schedule | Pipeline | PipelinePrice) -> None:
+    """Draw a layout, a plan or a schedule: in colour in a terminal, and as HTML in a notebook. It sends nothing."""
+    thing = thing.schedule if isinstance(thing, Pipeline | PipelinePrice) else thing
+    if isinstance(thing, Schedule):
+        console = Console()
+        return console.print(schedules.picture(thing, console.width))
     thing = thing.sharding if isinstance(thing, ShardedTensor) else thing
     if not isinstance(thing, Layout | Plan):
-        raise TypeError(f"show takes a sharded tensor, a Layout or a Plan, not {type(thing).__name__}")
+        raise TypeError(f"show takes a sharded tensor, a Layout, a Plan or a Schedule, not {type(thing).__name__}")
     Console().print(_layout(thing) if isinstance(thing, Layout) else _plan(thing))
 
 

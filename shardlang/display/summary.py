@@ -14,6 +14,7 @@ from shardlang.auto.step import starred
 from shardlang.core.errors import ShardingError
 from shardlang.display.advice import Adviser
 from shardlang.graph.nodes import Graph, Node
+from shardlang.pipelines.pricing import PipelinePrice
 from shardlang.plans.steps import busiest_bytes
 
 VERSION = 1
@@ -45,6 +46,10 @@ def summarise(subject: Graph | Solution) -> dict[str, Any]:
         data |= attrs.asdict(subject.estimate) | {"gap": subject.gap, "specs": subject.specs, "inputs": subject.inputs}
         data["communication_seconds"] = graph.timeline.communication_seconds if graph.timeline else graph.seconds
         data |= {"exposed_seconds": subject.exposed_seconds, "memory": subject.memory}
+    if isinstance(subject, PipelinePrice):
+        stages = list(map(attrs.asdict, subject.stages))
+        data["pipeline"] = attrs.asdict(subject.schedule) | {"idle_share": subject.idle_share, "stages": stages}
+        data["meshes"] = [str(subject.mesh)]
     if graph.memory:
         data["peak_by_kind"] = max(graph.memory, key=sum)._asdict()
     return data

@@ -28,6 +28,9 @@ def headlines(data: dict[str, Any]) -> dict[str, str]:
     if data.get("memory"):
         verdict = "fits" if data["peak"] <= data["memory"] else "does not fit"
         found[f"the budget of {format_bytes(data['memory'])}"] = verdict
+    if pipeline := data.get("pipeline"):
+        how = f"{pipeline['name']} with {pipeline['microbatches']} micro-batches"
+        found[f"of the pipeline idle, under {how}"] = f"{pipeline['idle_share']:.1%}"
     return found | {"collectives": f"{sum(row['times'] for row in data['collectives']):,}", "ops": f"{data['ops']:,}"}
 
 
@@ -84,6 +87,11 @@ def sections(data: dict[str, Any]) -> list[Section]:
             ],
         ),
     ]
+    if "pipeline" in data:
+        header = ["stage", "forward", "backward", "peak a rank", "modules"]
+        rows = [_stage_row(i, stage) for i, stage in enumerate(data["pipeline"]["stages"])]
+        note = "Times are for one micro-batch. The tables below add up all stages."
+        found.insert(0, Section("Stages", note, header, rows))
     specs = [
         *data.get("specs", {}).items(),
         *((f"input {name}", spec) for name, spec in data.get("inputs", {}).items()),
@@ -104,6 +112,12 @@ def _recipes(recipes: list[dict[str, Any]]) -> Section:
             rows[-1].append("no" if not recipe["fits"] else "by recomputing" if recipe["recomputes"] else "yes")
     note = "For the same batch. Exposed is the time spent waiting for communication."
     return Section("Standard recipes", note, header if recipes[0]["fits"] is None else [*header, "fits"], rows)
+
+
+def _stage_row(number: int, stage: dict[str, Any]) -> list[str]:
+    times = map(format_seconds, (stage["forward_seconds"], stage["backward_seconds"]))
+    ends = dict.fromkeys([*stage["modules"][:1], *stage["modules"][-1:]])
+    return [str(number), *times, format_bytes(stage["peak"]), " to ".join(ends)]
 
 
 def _where(row: dict[str, Any]) -> str:

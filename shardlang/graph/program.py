@@ -92,6 +92,7 @@ class Apply(Instruction):
     backward: bool = False  # whether it belongs to the function's own backward pass
     keys: tuple[int, ...] = ()  # the random keys that it drew
     differentiates: tuple[Value, ...] = ()  # for a backward op, what its forward op read
+    autograd_node: int = attrs.field(default=-1, kw_only=True)  # the number of the one that it made, or runs in
 
     @property
     def op(self) -> Any:

@@ -39,6 +39,7 @@ class Lookahead:
 
     def __init__(self, trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints) -> None:
         self.trace, self._ops = trace, constraints.ops
+        self._starts = trace.differentiable if constraints.stage_peak else sorted(trace.differentiable)[:1]
         self._backwards: dict[Hashable, Lowered] = {}
         if constraints.ops is not None:  # they were found without traits, so they hold only without
             metas = [meta.with_traits(NO_TRAITS) if isinstance(meta, TensorMeta) else meta for meta in metas]
@@ -54,10 +55,9 @@ class Lookahead:
     def _usual_step(self, forward: Lowered) -> list[Lowered]:
         if not self.trace.trained:
             return [forward]
-        first = min(self.trace.differentiable)
-        output = forward.program.outputs[first]
-        meta = output.meta.with_layout(output.meta.layout.reduced()) if output.is_sharded else output.meta
-        return [forward, self._backward(forward, {first: meta}, ())]
+        outputs = {i: forward.program.outputs[i] for i in self._starts}
+        metas = {i: v.meta.with_layout(v.meta.layout.reduced()) if v.is_sharded else v.meta for i, v in outputs.items()}
+        return [forward, self._backward(forward, metas, ())]
 
     def _backward(self, forward: Lowered, tangents: Mapping[int, AbstractValue], retained: tuple[int, ...]) -> Lowered:
         key = (forward, retained, *tangents.items())

@@ -46,7 +46,7 @@ class Planner:
             budget = max(budget, peak)
         if budget is not None or has_large_weights(forward):
             stages = self._step_with(self._chosen)
-            self._prefetch = choose_prefetch(stages, self._results, self._held._replace(gradients=0), budget)
+            self._prefetch = self._choose_prefetch(stages, budget)
             forward = stages[0]
         self.forward = _prefetching(forward, self._prefetch[0])
 
@@ -73,7 +73,16 @@ class Planner:
         hardware, may_refuse = self._constraints.hardware, self._constraints.over_budget is not None
         return cheapest_within(budget, self._recomputation, stages[1].program, hardware, peaks, thorough=may_refuse)
 
+    def _choose_prefetch(self, stages: list[Lowered], budget: int | None) -> list[Prefetch]:
+        held, peak = self._held._replace(gradients=0), self._constraints.stage_peak
+        if peak is None or budget is None:
+            return choose_prefetch(stages, self._results, held, budget)
+        ways = [choose_prefetch(stages, self._results, held, None), [ONE_WEIGHT_AHEAD] * 2]
+        return next((way for way in ways if peak(list(map(_prefetching, stages, way))) <= budget), [NONE_AHEAD] * 2)
+
     def _peak(self, prefetch: Prefetch, chosen: Choice) -> int:
+        if peak := self._constraints.stage_peak:
+            return peak([_prefetching(stage, prefetch) for stage in self._step_with(chosen)])
         programs, held = [stage.as_priced(prefetch) for stage in self._step_with(chosen)], self._held
         return max(use.total for use in (held, *memory_over_step(programs, self._results, held._replace(gradients=0))))
 

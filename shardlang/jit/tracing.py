@@ -286,6 +286,7 @@ class Tracer(observers.Observer):
         self.masks = DropMasks(self.body, self.values if drop_masks else {})
         self.busy = self.in_backward = False
         self.outer_node, self.in_transform = _torch.backward_node(), _torch.in_transform()
+        self.latest_node = _torch.next_node_number() - 1
         self.keys: list[int] = []
         self.plain_keys: set[int] = set()
 
@@ -371,19 +372,27 @@ class Tracer(observers.Observer):
             call, operands = LocalCall.of(op, args, kwargs, torch.Tensor), leaves_of((args, kwargs), torch.Tensor)
         spare_generators((args, kwargs), self.stack)
         # The scope is noted first, since a per-shard op makes autograd nodes of its own as it runs.
-        self.keys, scope = [], self.scopes.here()
+        self.keys, scope, number = [], self.scopes.here(), self._autograd_node(operands)
         with self._aside():
             returned = proceed(op, args, kwargs)
             if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
                 self._note_plain_draw(args)
         if returned is None or leaves_of(returned, torch.Tensor):
-            self._add(call, operands, returned, scope)
+            self._add(call, operands, returned, scope, number)
         return returned
 
     def drew(self, key: int, *how: Any) -> None:
         self.keys.append(int(key))
 
-    def _add(self, call: LocalCall, operands: list[torch.Tensor], returned: Any, scope: Scope) -> None:
+    def _autograd_node(self, operands: list[torch.Tensor]) -> int:
+        """Autograd makes an op's node just before the op runs, and a custom function's before all of its ops."""
+        if (running := _torch.backward_node()) is not None and self.in_backward:
+            return _torch.node_number(running)
+        before, self.latest_node = self.latest_node, _torch.next_node_number() - 1
+        is_own = self.latest_node != before and any(tensor.requires_grad for tensor in operands)
+        return self.latest_node if is_own or _torch.in_custom_forward() else -1
+
+    def _add(self, call: LocalCall, operands: list[torch.Tensor], returned: Any, scope: Scope, node: int) -> None:
         op, reads = call.fn, tuple(map(self._value, operands))
         for tensor, value in zip(operands, reads, strict=True):
             if isinstance(tensor, ShardedTensor):
@@ -399,7 +408,7 @@ class Tracer(observers.Observer):
         makes = tuple(self._bind(tensor, reads[0] if aliases else None) for tensor in results)
         writes = tuple(target.number for target in written_leaves(op, call.args, call.kwargs) if target is not None)
         known = (phase, scope, self.in_backward, tuple(self.keys), tuple(differentiates))
-        self.body.append(Apply(reads, makes, call, picks, *known, writes=writes))
+        self.body.append(Apply(reads, makes, call, picks, *known, writes=writes, autograd_node=node))
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:

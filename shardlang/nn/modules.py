@@ -6,7 +6,7 @@ import difflib
 import fnmatch
 import importlib
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -49,6 +49,7 @@ def shard_module(
     fully_sharded: Axes | None = None,
     compute_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
+    mesh_of: Callable[[str], Mesh] | None = None,
 ) -> M:
     """Shard `module`'s parameters and buffers in place, and return it. Make optimizers afterwards.
 
@@ -62,6 +63,8 @@ def shard_module(
     With `compute_dtype`, the module computes as if its float parameters were cast, and they are cast before they
     travel. Parameters, buffers and gradients keep their dtypes. Gradients are summed over ranks in the parameter's
     dtype, or in `reduce_dtype`. An option that is not given stays as an earlier call set it.
+
+    `mesh_of(name)` gives the slice of `mesh` that a tensor goes to, as `pipeline` does for its stages.
     """
     precision = precision_from(compute_dtype, reduce_dtype)
     metas = _metas(module, specs, mesh, source)
@@ -76,6 +79,8 @@ def shard_module(
     if plain and source is None:
         checks.same_data(plain, checks.transport(mesh), once=False)
     del plain, tensors
+    if mesh_of is not None:
+        metas = {name: meta.with_layout(meta.layout.on(mesh_of(name))) for name, meta in metas.items()}
     replace_tensors(module, metas, source)
     take_over_experts(module)
     compute_in(module, precision.compute_dtype)

@@ -7,19 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.rules.call import Call, Operand, leaves_of
+from shardlang.rules.schemas import is_listwise
 from shardlang.rules.strategy import Strategy, imposed
 from shardlang.rules.table import TABLE
-
-_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
-_NOT_POINTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
-
-
-def _is_listwise(op: Any) -> bool:
-    name = _torch.aten_name(op)
-    return name.startswith(("_foreach_", *_OPTIMIZERS)) and name not in _NOT_POINTWISE
 
 
 def _listwise(call: Call) -> Strategy:
@@ -49,4 +41,4 @@ def _like(shape: tuple[int, ...], dtype: Any, model: Layout) -> Layout:
     return (model.broadcast_from(shape) or Layout.whole(shape, model.mesh, dtype)).with_dtype(dtype)
 
 
-TABLE.define_default(_is_listwise, strategy=_listwise, value_blind=True)
+TABLE.define_default(is_listwise, strategy=_listwise, value_blind=True)

@@ -8,13 +8,15 @@ import torch
 
 from shardlang.rules.table import implements
 from shardlang.tensor.actions import Argument, LocalCall, Task, compute
-from shardlang.tensor.placing import about_to_read
+from shardlang.tensor.placing import about_to_read, gather
 from shardlang.tensor.sharded import ShardedTensor, require_shards
 from shardlang.tensor.write_through import current, view_in_layout
 
 
 @implements("_local_scalar_dense")
 def _item(op: Any, x: ShardedTensor) -> Any:
+    if x.mesh.parent is not x.mesh:
+        return gather(x).item()
     require_shards(x._local.meta, "item()")
     about_to_read(current(x._local))
     return view_in_layout(current(x._local), x.sharding.gathered()).shards[0].item()

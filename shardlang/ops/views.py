@@ -25,6 +25,7 @@ from shardlang.tensor.dispatch import execute
 from shardlang.tensor.execution import report_fallback
 from shardlang.tensor.local_shards import LocalShards, meta_of
 from shardlang.tensor.sharded import ShardedTensor, local_of, rebind, wrap
+from shardlang.tensor.slices import on_mesh
 from shardlang.tensor.write_through import current, link_to_source, record_write, refreshed, write_through_copy
 
 aten = torch.ops.aten
@@ -133,6 +134,8 @@ def _copy_dense(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         value = aten.expand(value, target.shape)
     if any(stride == 0 and size > 1 for stride, size in zip(target.stride(), target.shape, strict=True)):
         raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
+    if not isinstance(target, ShardedTensor):  # every rank has the target, also those outside the value's slice
+        (value,) = on_mesh([value], value.mesh.parent)  # type: ignore[attr-defined]
     beside = (target if isinstance(target, ShardedTensor) else value)._local.meta  # type: ignore[attr-defined]
     source, into = current(local_of(value, beside)), refreshed(local_of(target, beside))
     if source.memory is into.memory or source.meta.device != into.meta.device:

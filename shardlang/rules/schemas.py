@@ -70,3 +70,10 @@ def functional_twin(op: Any) -> _torch.OpOverload | None:
 
     twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next((t for t in twins if not _torch.schema(t).is_mutable and takes(t) == takes(op)), None)
+
+
+def is_listwise(op: Any) -> bool:
+    """Whether it works element by element on the i-th tensors of its lists, as `_foreach_add` and fused Adam do."""
+    name = _torch.aten_name(op)
+    reduces = name in ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
+    return name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")) and not reduces

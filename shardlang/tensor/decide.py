@@ -42,12 +42,15 @@ from shardlang.tensor.gradient_layouts import METAS, note, value_meta
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta, plain_meta
 from shardlang.tensor.replicas import always_varies
 from shardlang.tensor.sharded import ShardedTensor, local_of, rebind, wrap
+from shardlang.tensor.slices import across_slices
 from shardlang.tensor.write_through import current
 
 _CAST = torch.ops.aten._to_copy.default
 
 
 def decide(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any], wants: Sequence[Want]) -> Decision:
+    if across := across_slices(op, args, kwargs, operands):
+        return across
     call = describe(op, args, kwargs, operands)
     plain = tuple(i for i, operand in enumerate(operands) if not isinstance(operand, LocalShards))
     if not _depends_on_phase(call):

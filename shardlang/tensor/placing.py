@@ -173,11 +173,12 @@ def reshard(tensor: torch.Tensor, meta: TensorMeta, source: int | None) -> Shard
 @primitive
 def gather(tensor: ShardedTensor) -> torch.Tensor:
     meta = tensor._local.meta
+    whole = dense_meta(meta.layout.gathered().on(meta.layout.mesh.parent), meta.device, meta.transport, meta.stride)
     if meta.transport is not NO_DATA:
-        require_shards(meta, "full()")
-    local, whole = current(tensor._local), meta.layout.gathered()
+        require_shards(whole, "full()")
+    local = current(tensor._local)
     about_to_read(local)
-    result = _moved(local, dense_meta(whole, meta.device, meta.transport, meta.stride))
+    result = _moved(local, whole)
     return result.shards[0] if result.shards else _stand_in(result)
 
 

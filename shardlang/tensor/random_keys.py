@@ -13,6 +13,8 @@ from shardlang.runtime.devices import generators
 from shardlang.tensor import observers
 from shardlang.tensor.local_shards import TensorMeta
 
+SEEDED_ALIKE = "shardlang.seeded_alike"  # the thread's cell that is set while the ranks need not compare their keys
+
 
 class Key(int):
     """A drawn key. Its type tells `jit` to draw it afresh at each run."""
@@ -27,7 +29,7 @@ def fresh_key(generator: torch.Generator | None = None) -> int:
 def draw_key(meta: TensorMeta, generator: torch.Generator | None = None, steady: bool = False) -> Key:
     """The next key. The ranks compare every key, except `steady` ones, which recur at each step."""
     key = fresh_key(generator)
-    if meta.device.type != "meta":
+    if meta.device.type != "meta" and not _torch.thread_cell(SEEDED_ALIKE)[0]:
         key = meta.transport.draw(meta.layout.mesh, key, steady and generator is None)
     drawn = Key(key)
     for observer in observers.active():

@@ -125,6 +125,11 @@ def test_whole_steps_under_jit():
 
 
 @four
+def test_pipelines():
+    importlib.import_module("test_pipelines").on_real_ranks()
+
+
+@four
 def test_sharded_optimizers():
     importlib.import_module("test_optimizers").on_real_ranks()
 

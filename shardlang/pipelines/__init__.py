@@ -1,0 +1,1 @@
+"""Pipeline parallelism: stages on the slices of a mesh, and the schedules that run them."""
