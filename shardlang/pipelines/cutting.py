@@ -21,7 +21,8 @@ from shardlang.jit.tracing import Trace
 from shardlang.pipelines.programs import aten, computed_from, dense, is_copy, needed_for, renamed, with_programs
 
 Link: TypeAlias = tuple[int, int]  # the stage that sends, and the stage that receives
-PINNED = 1e6  # how many other uses of weights count as much as one of a weight that the user has placed
+# What it costs to use a weight away from its stage, where the first use of one that the user has not placed costs 1.
+PINNED, LATER_USE = 1e6, 0.1
 
 
 @attrs.frozen(eq=False)
@@ -105,7 +106,9 @@ def _forward_stages(
     pinned: Collection[Value],
 ) -> dict[Apply, int]:
     uses = [(place, weight_of[v]) for place, step in enumerate(steps) for v in step.reads if v in weight_of]
-    stages = _ascending([(homes[weight], PINNED if weight in pinned else 1) for _, weight in uses], count)
+    first = {weight: place for place, weight in reversed(uses)}
+    costs = [LATER_USE if place > first[weight] else PINNED if weight in pinned else 1 for place, weight in uses]
+    stages = _ascending([(homes[weight], cost) for (_, weight), cost in zip(uses, costs, strict=True)], count)
     at = dict(zip((place for place, _ in uses), stages, strict=True))
     crossing, starts = _crossing_bytes(steps), {}
     for (before, stage), (place, later) in itertools.pairwise(at.items()):

@@ -71,8 +71,8 @@ class Gradients:
         else:
             layout = getattr(tensor, "sharding", None) or Layout.whole(tensor.shape, slices.mesh, tensor.dtype)
         layout, held = slices.within_a_slice(layout), {}
-        group = slices.mesh.slice(slices.axis, givers)
-        meta = dense_meta(layout.on(group).with_pending([slices.axis]), tensor.device, slices.transport)
+        group = slices.spanning(givers)
+        meta = dense_meta(layout.on(group).with_pending(slices.axes), tensor.device, slices.transport)
         for index in set(givers).intersection(slices.here):
             mesh = slices.meshes[index]
             parts = [
@@ -83,7 +83,11 @@ class Gradients:
             held |= {
                 mesh.ranks[p]: shard.contiguous() for p, shard in zip(local.meta.positions, local.shards, strict=True)
             }
-        return wrap(LocalShards(meta, [held[group.ranks[p]] for p in meta.positions]))
+        ranks = [group.ranks[position] for position in meta.positions]
+        for rank, shape in zip(ranks, meta.local_shapes, strict=True):
+            if rank not in held:
+                held[rank] = torch.zeros(shape, dtype=meta.dtype, device=meta.device)
+        return wrap(LocalShards(meta, [held[rank] for rank in ranks]))
 
 
 def _has_reducer(tensor: torch.Tensor) -> bool:

@@ -70,7 +70,7 @@ def run(module: nn.Module, loss_fn: Any, wants_outputs: bool, for_module: Argume
         None if wants_outputs else _loss_in(loss_fn(result, *for_loss.args, **for_loss.kwargs) if loss_fn else result)
     )
     if loss is not None:
-        return loss.clone()
+        return loss.reshape(()).clone()
     if not wants_outputs and (loss_fn or torch.is_grad_enabled()):
         raise ShardingError(
             f"{'loss_fn' if loss_fn else type(module).__name__} returns no loss: a pipeline needs a scalar "
@@ -82,11 +82,13 @@ def run(module: nn.Module, loss_fn: Any, wants_outputs: bool, for_module: Argume
 
 
 def _loss_in(result: Any) -> torch.Tensor | None:
+    """Without gradients, a tensor of shape (1,) may be the output for one row."""
     if isinstance(result, Mapping):
         result = result.get("loss")
     elif hasattr(result, "loss"):
         result = result.loss
     elif isinstance(result, tuple | list) and result:
         result = result[0]
-    is_loss = isinstance(result, torch.Tensor) and result.ndim == 0 and result.is_floating_point()
-    return result if is_loss else None
+    if not isinstance(result, torch.Tensor) or not result.is_floating_point():
+        return None
+    return result if result.ndim == 0 or (result.numel() == 1 and torch.is_grad_enabled()) else None

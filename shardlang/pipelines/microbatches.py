@@ -42,14 +42,14 @@ class Rows(NamedTuple):
         return tensor.ndim > 0 and len(tensor) == self.total
 
     def take(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
-        """One micro-batch of a tensor, in new memory. A tensor without the rows is the same for each."""
+        """One micro-batch of a tensor. A tensor without the rows is the same for each."""
         if not self.are_in(tensor):
             return tensor
         part = self.parts[index]
         rows = tensor.unflatten(0, (self.groups, -1))[:, part.start : part.stop].flatten(0, 1)
         if isinstance(tensor, ShardedTensor) and isinstance(rows, ShardedTensor):
-            rows = rows.reshard(tensor.spec.unsized())
-        return rows.clone(memory_format=torch.contiguous_format)
+            return rows.reshard(tensor.spec.unsized())
+        return rows
 
     def join(self, parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
         """The inverse of `take`, for outputs that have the rows along `dim`."""

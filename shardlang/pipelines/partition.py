@@ -58,7 +58,9 @@ def partition(module: nn.Module, ranks: int, microbatches: int, schedule: str, s
             f"  Name the module at which each of the {chosen.stages - 1} later stages starts."
         )
     stages_of |= dict.fromkeys(_free_buffers(module), frozenset(range(chosen.stages)))
-    return Partition(chosen, tuple(map(tuple, groups)), stages_of, frozenset(own))
+    listed = {*pinned, *(name for layer in _layers(module, chosen.stages) for name in layer.names)}
+    modules = [tuple(n for n, at in stage_at.items() if at == stage and n in listed) for stage in range(chosen.stages)]
+    return Partition(chosen, tuple(modules), stages_of, frozenset(own))
 
 
 def _schedule_for(name: str, ranks: int, microbatches: int, count: int | None) -> Schedule:
@@ -206,9 +208,13 @@ def _parts(module: nn.Module, path: str, share: float) -> list[tuple[str, nn.Mod
             opens = opens and any(map(_repeats_blocks, child.modules()))
         else:
             is_wrapper = len(children) == 1 and next(module.parameters(recurse=False), None) is None
-            opens = is_wrapper or any(isinstance(m, _CONTAINERS) and _has_parameters(m) for m in child.modules())
+            opens = is_wrapper or any(map(_has_layers, child.modules())) or isinstance(child, nn.ModuleList)
         found += (opens and _parts(child, name, share)) or [(name, child)]
     return found
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return isinstance(module, _CONTAINERS) and sum(map(_has_parameters, module.children())) > 1
 
 
 def _repeats_blocks(module: nn.Module) -> bool:

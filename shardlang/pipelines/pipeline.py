@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,6 +27,7 @@ from shardlang.pipelines.planning import Setup, StepPlan, plan_step
 from shardlang.pipelines.running import Run
 from shardlang.pipelines.schedules import Schedule
 from shardlang.pipelines.slices import Slices
+from shardlang.runtime import job
 from shardlang.tensor import checks, observers
 from shardlang.tensor.resharding import unshard
 from shardlang.tensor.sharded import ShardedTensor
@@ -38,7 +38,7 @@ def pipeline(
     specs: Mapping[str, Spec | str] | None,
     mesh: Mesh,
     *,
-    axis: int | str,
+    axis: Axes,
     microbatches: int,
     schedule: str = "1f1b",
     stages: StageNames = None,
@@ -69,16 +69,12 @@ def pipeline(
         raise TypeError(f"loss_fn is a function of the module's result, not {type(loss_fn).__name__}")
     if not (weights is None or callable(weights) or weights == "rows"):
         raise ShardingError(f'weights={weights!r} must be "rows", or a function of a micro-batch\'s arguments')
-    slices = Slices(mesh, mesh.axis_number(axis), checks.transport(mesh))
+    slices = Slices.of(mesh, axis, checks.transport(mesh))
     chosen = partition(module, len(slices.meshes), microbatches, schedule, stages)
     budget = None if memory is None else read_bytes(memory)
-    specs = stage_specs(module, specs or {}, mesh, slices.axis)
+    specs = stage_specs(module, specs or {}, slices)
     slices.transport.all_equal(mesh, f"pipeline {chosen.schedule} of {chosen.modules}", lambda: None)
-
-    @functools.cache
-    def mesh_of(ranks: tuple[int, ...]) -> Mesh:
-        return mesh.slice(axis, ranks) if ranks[1:] else slices.meshes[ranks[0]]
-
+    _compute_unsaved_buffers(module, job.device(mesh))
     shard_module(
         module,
         specs,
@@ -87,24 +83,40 @@ def pipeline(
         fully_sharded=_storage_axes(module) if fully_sharded is None else fully_sharded,
         compute_dtype=compute_dtype,
         reduce_dtype=reduce_dtype,
-        mesh_of=lambda name: mesh_of(tuple(chosen.ranks_of(name))),
+        mesh_of=lambda name: slices.spanning(chosen.ranks_of(name)),
     )
     compiler = compiler_for(compile, cuda_graph)
     return Pipeline(Setup(module, loss_fn, slices, chosen, weights is not None, compiler, budget), weights)
 
 
-def stage_specs(module: nn.Module, specs: Mapping[str, Spec | str], mesh: Mesh, axis: int) -> dict[str, Spec | str]:
+def stage_specs(module: nn.Module, specs: Mapping[str, Spec | str], slices: Slices) -> dict[str, Spec | str]:
     """A spec for each tensor that has one, checked against the pipeline's axis."""
     tensors = dict(named_tensors(module))
     kept = {name: x.spec for name in tied_names(module) if isinstance(x := tensors[name], ShardedTensor)}
     found = kept | first_matches(module, specs)
     for name, spec in found.items():
-        if axis in resolve(spec, mesh).axes:
+        if set(slices.axes).intersection(resolve(spec, slices.mesh).axes):
             raise ShardingError(
-                f'the spec "{spec}" of {name} splits it over mesh axis {mesh.label(axis)}, which holds the stages: '
+                f'the spec "{spec}" of {name} splits it over mesh axis {slices.label}, which holds the stages: '
                 "name only the other axes"
             )
     return found
+
+
+def _compute_unsaved_buffers(module: nn.Module, device: torch.device) -> None:
+    """No checkpoint would give a transformers model on the meta device its `inv_freq`, but the model can compute it."""
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    models = [inner for inner in module.modules() if hasattr(inner, "_init_weights") and hasattr(inner, "base_model")]
+    nearest = {inner: model for model in models for inner in model.modules()}
+    for inner, model in nearest.items():
+        unsaved = {name: x for name, x in inner.named_buffers(recurse=False) if x.is_meta and id(x) not in saved}
+        if unsaved and all(parameter.is_meta for parameter in inner.parameters()):
+            for name, x in unsaved.items():
+                setattr(inner, name, torch.zeros(x.shape, dtype=x.dtype, device="cpu"))
+            with torch.no_grad(), torch.device("cpu"):
+                model._init_weights(inner)  # type: ignore[operator]
+            for name in unsaved:
+                setattr(inner, name, getattr(inner, name).to(device))
 
 
 def _storage_axes(module: nn.Module) -> list[int] | None:
@@ -211,8 +223,7 @@ class Pipeline:
             size = format_bytes(sum(getattr(x, "sharding", x).nbytes for x in own))
             shown = ", ".join(names if len(names) < 4 else [names[0], "...", names[-1]])
             rows.append((str(stage), str(stage % schedule.ranks), size, shown))
-        axis = setup.slices.mesh.label(setup.slices.axis)
-        title = f'pipeline({type(self.module).__name__}) over axis {axis}: "{schedule.name}"'
+        title = f'pipeline({type(self.module).__name__}) over axis {setup.slices.label}: "{schedule.name}"'
         return f"{title}, {schedule.microbatches} micro-batches\n{aligned(rows)}"
 
 

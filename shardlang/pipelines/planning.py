@@ -11,10 +11,11 @@ import attrs
 import torch
 from torch import nn
 
-from shardlang.core.errors import EagerOnlyError, ShardingError
+from shardlang.core.errors import EagerOnlyError, ShardingError, user_line
 from shardlang.graph.evaluator import without_collection
 from shardlang.graph.program import Apply, Value
 from shardlang.jit import trees
+from shardlang.jit.lowering import Constraints
 from shardlang.jit.running import _Stage, guard_of
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, first_difference, trace
@@ -45,7 +46,8 @@ class Setup:
     def warn_once(self, kind: str, text: str) -> None:
         if kind not in self.said:
             self.said.add(kind)
-            warnings.warn(text, stacklevel=7)
+            path, _, line = user_line().rpartition(":")
+            warnings.warn_explicit(text, UserWarning, path, int(line))
 
 
 class TracedCall:
@@ -206,13 +208,7 @@ def _plan(
     owned = {value: names[id(tensor)] for value, tensor in (call.tensors(example) or {}).items() if id(tensor) in names}
     made = cut_at(found.trace, owned, setup.partition, batch)
     _warn_of_misplaced(setup, made, owned)
-    programs = {}
-    for index, stage in enumerate(made.stages):
-        if (rank := setup.slices.of_stage(index)) in setup.slices.here:
-            for kind, lowered in stages.lower(made, index, setup.partition.schedule, setup.memory).items():
-                program = programs[kind, index] = _Stage(lowered, setup.compiler, stage.trace.forward.inputs)
-                for node in program.nodes:
-                    stages.move_to(node, setup.slices.meshes[rank])
+    programs = _within_budget_on_every_rank(setup, made) if setup.memory else _programs(setup, made)
     given, ranks = set(call.inputs), map(setup.slices.of_stage, range(len(made.stages)))
     placed = list(zip(made.stages, ranks, strict=True))
     return MicrobatchPlan(
@@ -226,11 +222,35 @@ def _plan(
     )
 
 
+def _programs(setup: Setup, made: Cut) -> dict[tuple[Pass, int], _Stage]:
+    programs, budget = {}, Constraints(memory=setup.memory)
+    for index, stage in enumerate(made.stages):
+        if (rank := setup.slices.of_stage(index)) in setup.slices.here:
+            for kind, lowered in stages.lower(made, index, setup.partition.schedule, budget).items():
+                program = programs[kind, index] = _Stage(lowered, setup.compiler, stage.trace.forward.inputs)
+                for node in program.nodes:
+                    stages.move_to(node, setup.slices.meshes[rank])
+    return programs
+
+
+def _within_budget_on_every_rank(setup: Setup, made: Cut) -> dict[tuple[Pass, int], _Stage]:
+    """Only a stage's own ranks find that it does not fit."""
+    programs, problem = {}, ""
+    try:
+        programs = _programs(setup, made)
+    except ShardingError as error:
+        problem = str(error)
+    if problem := setup.slices.transport.reduce(setup.slices.mesh, "planning a pipeline's stages", problem, max):
+        raise ShardingError(problem)
+    return programs
+
+
 def _mixes_rows(step: Apply) -> str:
     what = "batch norm" if "batch_norm" in str(step.op) else str(step.op)
     return (
-        f"{what} in {step.scope.module or 'the model'}, at {step.scope.line}, combines the rows of a batch, and a "
-        "pipeline gives it one micro-batch at a time. So the loss and gradients differ from those of the whole batch."
+        f"{what} in {step.scope.module or 'the model'}, at {step.scope.line}, combines the rows of a batch, which lie "
+        "along each argument's dimension 0. A pipeline gives it one micro-batch at a time, so the loss and gradients "
+        "differ from those of the whole batch."
     )
 
 

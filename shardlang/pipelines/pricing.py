@@ -24,7 +24,7 @@ from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.graph.program import Compute, Value
 from shardlang.graph.timeline import COMPUTE, WAITING, Span, Timeline, timeline
 from shardlang.jit import trees
-from shardlang.jit.lowering import Lowered
+from shardlang.jit.lowering import Constraints, Lowered, refuse
 from shardlang.nn.modules import Axes, axis_numbers, named_tensors, tied_names, traits_of
 from shardlang.nn.precision import precision_from
 from shardlang.pipelines import memory, stages
@@ -59,7 +59,7 @@ class StagePrice:
 class PipelinePrice(Solution):
     """What a pipeline's step costs. Its time includes the bubble, and its peak is that of the fullest slice."""
 
-    axis: int
+    axis: tuple[int, ...]
     schedule: Schedule
     stages: tuple[StagePrice, ...]
     idle_share: float  # of the time before the gradients' reduction, in which a slice has nothing to run
@@ -84,7 +84,8 @@ class PipelinePrice(Solution):
 
     def __repr__(self) -> str:
         schedule, (title, *specs) = self.schedule, Solution.__repr__(self).splitlines()
-        how = f'"{schedule.name}" over {self.mesh.label(self.axis)}, {schedule.microbatches} micro-batches'
+        axes = ",".join(map(self.mesh.label, self.axis))
+        how = f'"{schedule.name}" over {axes}, {schedule.microbatches} micro-batches'
         rows = [("", "stage", "forward", "backward", "peak", "from")]
         for i, stage in enumerate(self.stages):
             times = map(format_seconds, (stage.forward_seconds, stage.backward_seconds))
@@ -99,7 +100,7 @@ def price(
     mesh: Mesh,
     specs: Specs | Solution,
     *,
-    axis: int | str | None = None,
+    axis: Axes | None = None,
     microbatches: int | None = None,
     schedule: str | None = None,
     stages: StageNames = None,
@@ -119,7 +120,7 @@ def price(
         raise ShardingError('the price of a pipeline needs both of its options, such as axis="pp", microbatches=8')
     if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
         raise TypeError("pass a module, a tuple of example inputs and a Mesh")
-    slices = Slices(mesh, mesh.axis_number(axis), NO_DATA)
+    slices = Slices.of(mesh, axis, NO_DATA)
     chosen = partition(module, len(slices.meshes), microbatches, schedule or "1f1b", stages)
     given = specs if isinstance(specs, Solution) else Solution(mesh, specs)
     return _priced(module, as_arguments(args), attrs.evolve(given, mesh=mesh), slices, chosen, **options)
@@ -140,7 +141,7 @@ def _priced(
     optimizer_axis: Axes | None = None,
     **sharding: Any,
 ) -> PipelinePrice:
-    batch, hardware = named_inputs(args, dict(kwargs or {})), hardware or Hardware()
+    batch, hardware = named_inputs(args, dict(kwargs or {})), hardware or given.hardware or Hardware()
     named = {name: x.spec for name, x in batch.items() if isinstance(x, ShardedTensor)}
     named |= given.inputs | dict(checked(inputs or {}, batch, "input"))
     sharding = {name: value for name, value in sharding.items() if value is not None}
@@ -156,12 +157,13 @@ def _priced(
         cuts[size] = _cut(
             module, trees.unflatten(skeleton, part.values()), part, given, slices, chosen, training, hardware, split
         )
-    clock = _Clock(slices, chosen.schedule, [cuts[size] for size in rows.sizes], hardware, given.memory, training)
+    budget = Constraints(memory=given.memory, hardware=hardware, over_budget=None if memory is None else refuse)
+    clock = _Clock(slices, chosen.schedule, [cuts[size] for size in rows.sizes], budget, training)
     fields = {field.alias: getattr(given, field.name) for field in attrs.fields(Solution)}
     fields |= {"estimate": clock.estimate, "graph": clock.graph, "gap": None, "nodes": None}
     prices = tuple(map(clock.stage_price, range(chosen.schedule.stages), chosen.modules))
     return PipelinePrice(
-        **fields, axis=slices.axis, schedule=chosen.schedule, stages=prices, idle_share=clock.idle_share
+        **fields, axis=slices.axes, schedule=chosen.schedule, stages=prices, idle_share=clock.idle_share
     )
 
 
@@ -189,7 +191,7 @@ def _cut(
 ) -> Cut:
     """One micro-batch, traced in the layouts that `pipeline` would give its tensors."""
     tensors, precision = dict(named_tensors(module)), precision_from(given.compute_dtype, given.reduce_dtype)
-    specs = stage_specs(module, given.specs, slices.mesh, slices.axis)
+    specs = stage_specs(module, given.specs, slices)
     layouts = {name: _layout(name, tensors[name], specs.get(name), slices) for name in tied_names(module)}
     traits = traits_of(module, layouts, slices.traced_on, given.fully_sharded, precision)
     placed: dict[int, Any] = {id(tensors[name]): (layout, traits[name]) for name, layout in layouts.items()}
@@ -209,23 +211,17 @@ class _Clock:
     """Lowers each stage of `cuts`, of which there is one for each micro-batch, and runs the schedule on their times."""
 
     def __init__(
-        self,
-        slices: Slices,
-        schedule: Schedule,
-        cuts: list[Cut],
-        hardware: Hardware,
-        budget: int | None,
-        training: bool,
+        self, slices: Slices, schedule: Schedule, cuts: list[Cut], budget: Constraints, training: bool
     ) -> None:
-        self.slices, self.schedule, self.cuts, self.hardware = slices, schedule, cuts, hardware
+        self.slices, self.schedule, self.cuts, self.hardware = slices, schedule, cuts, budget.hardware
         self.counts, self.training = collections.Counter(cuts), training
         self.lowered = {
-            (cut, stage): stages.lower(cut, stage, schedule, budget, hardware)
+            (cut, stage): stages.lower(cut, stage, schedule, budget)
             for cut in self.counts
             for stage in range(schedule.stages)
         }
         self.times = {
-            (cut, stage, kind): timeline([own.overlapped], hardware)
+            (cut, stage, kind): timeline([own.overlapped], self.hardware)
             for (cut, stage), passes in self.lowered.items()
             for kind, own in passes.items()
         }
@@ -282,8 +278,8 @@ class _Clock:
                     )
         for value, ranks in givers.items():
             if len(ranks) > 1 and rank == min(ranks) and value.is_sharded:
-                layout = memory.updated(cut, value).meta.layout.on(slices.mesh.slice(slices.axis, ranks))
-                yield value, plan(layout.with_pending([slices.axis]), layout)
+                layout = memory.updated(cut, value).meta.layout.on(slices.spanning(ranks))
+                yield value, plan(layout.with_pending(slices.axes), layout)
             if rank in ranks and (part := memory.updated(cut, value)) is not value:  # after the optimizer's step
                 yield value, plan(*(end.meta.layout.on(slices.meshes[rank]) for end in (part, value)))
 

@@ -142,7 +142,8 @@ class Run:
             self.kept[action.stage, action.microbatch] = shards[at:], call
 
     def _inputs_of(self, action: Action) -> list[Any]:
-        stage, index = self.plans[action.microbatch].cut.stages[action.stage], self.slices.of_stage(action.stage)
+        cut, index = self.plans[action.microbatch].cut, self.slices.of_stage(action.stage)
+        stage = cut.stages[action.stage]
         received, tensors, shards = self._received(action), self.inputs[action.microbatch], list[Any]()
         for value, own in zip(stage.inputs, stage.trace.forward.inputs, strict=True):
             if value is None:
@@ -150,7 +151,9 @@ class Run:
             elif value in received:
                 shards += received[value]
             else:
-                shards += self.slices.shards_of(self.copies.get((id(tensors[value]), index), tensors[value]), index)
+                held = self.slices.shards_of(self.copies.get((id(tensors[value]), index), tensors[value]), index)
+                is_private = value in stage.written and value in cut.batch  # other stages read the same memory
+                shards += map(torch.clone, held) if is_private else held
         return shards
 
     def _tangents(self, action: Action) -> Shards:

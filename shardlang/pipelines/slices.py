@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
+import numpy as np
 import torch
 
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
+from shardlang.nn.modules import Axes
 from shardlang.runtime.transport import NO_DATA, Shards, Transport
 from shardlang.tensor.abstract import AbstractValue, abstract_value
 from shardlang.tensor.local_shards import LocalShards, TensorMeta, meta_of
@@ -20,15 +22,37 @@ from shardlang.tensor.write_through import current
 
 @attrs.frozen(eq=False)
 class Slices:
-    """A mesh, cut along its pipeline `axis`. The slices are numbered as the schedule's ranks are."""
+    """A mesh, cut along its pipeline `axes`. The slices are numbered as the schedule's ranks are."""
 
     mesh: Mesh
-    axis: int
+    axes: tuple[int, ...]
     transport: Transport
+    _spanning: dict[frozenset[int], Mesh] = attrs.Factory(dict)
+
+    @staticmethod
+    def of(mesh: Mesh, axis: Axes, transport: Transport) -> Slices:
+        given = list(axis) if isinstance(axis, tuple | list) else [axis]
+        axes = tuple(map(mesh.axis_number, given))
+        if not axes or len(set(axes)) < len(axes):
+            raise ShardingError(f"axis={axis!r} must name the mesh axis of the stages, or several, each once")
+        return Slices(mesh, axes, transport)
 
     @functools.cached_property
     def meshes(self) -> list[Mesh]:
-        return [self.mesh.slice(self.axis, i) for i in range(self.mesh.shape[self.axis])]
+        return [self.spanning([i]) for i in range(self.mesh.count(self.axes))]
+
+    def spanning(self, indices: Iterable[int]) -> Mesh:
+        """The smallest part of the mesh that has these slices. Over several axes it may have others too."""
+        if (key := frozenset(indices)) not in self._spanning:
+            part, columns = self.mesh, np.unravel_index(list(key), [self.mesh.shape[axis] for axis in self.axes])
+            for axis, column in zip(self.axes, columns, strict=True):
+                part = part.slice(axis, column)
+            self._spanning[key] = part
+        return self._spanning[key]
+
+    @property
+    def label(self) -> str:
+        return ",".join(map(self.mesh.label, self.axes))
 
     @functools.cached_property
     def here(self) -> list[int]:
@@ -58,7 +82,7 @@ class Slices:
         return meta.with_layout(self.within_a_slice(meta.layout).on(self.traced_on)).on(NO_DATA)
 
     def within_a_slice(self, layout: Layout) -> Layout:
-        return layout.reduced().without([self.axis])
+        return layout.reduced().without(self.axes)
 
     def holds(self, tensor: torch.Tensor, index: int) -> bool:
         """Whether a slice has all of a tensor already."""

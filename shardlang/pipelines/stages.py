@@ -20,12 +20,9 @@ from shardlang.pipelines.cutting import Cut
 from shardlang.pipelines.programs import dense
 from shardlang.pipelines.schedules import Pass, Schedule
 from shardlang.plans.steps import Plan
-from shardlang.rules.costs import USUAL_HARDWARE, Hardware
 
 
-def lower(
-    cut: Cut, index: int, schedule: Schedule, budget: int | None, hardware: Hardware = USUAL_HARDWARE
-) -> dict[Pass, Lowered]:
+def lower(cut: Cut, index: int, schedule: Schedule, budget: Constraints) -> dict[Pass, Lowered]:
     """The program of each pass. A stage that no gradient reaches has only forward."""
     stage = cut.stages[index]
     sent = {value for (sender, _), values in cut.crossing.items() if sender == index for value in values}
@@ -37,12 +34,12 @@ def lower(
         return [step[0], *(attrs.evolve(step[1], program=half) for half in halves(step[1].program, stage.sent_back))]
 
     def peak(step: Sequence[Lowered]) -> int:
-        return memory.peak(cut, index, [own.overlapped for own in passes(step)], schedule, hardware).total
+        return memory.peak(cut, index, [own.overlapped for own in passes(step)], schedule, budget.hardware).total
 
     def refuse(reason: str) -> None:
         raise ShardingError(f"stage {index} of the pipeline: {reason.replace('a smaller batch', 'more micro-batches')}")
 
-    constraints = Constraints(outputs=layouts, memory=budget, hardware=hardware, over_budget=refuse, stage_peak=peak)
+    constraints = attrs.evolve(budget, outputs=layouts, over_budget=budget.over_budget and refuse, stage_peak=peak)
     planner = Planner(stage.trace, [value.meta for value in stage.trace.forward.inputs], constraints)
     return dict(zip(Pass, passes(planner.usual_step()), strict=False))
 

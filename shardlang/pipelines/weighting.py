@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ from shardlang.tensor.resharding import unshard
 
 _SUMS, _MEANS = ("sum", "nansum", "dot"), ("mean",)
 _LINEAR = ("add", "sub", "rsub", "neg", "stack", "cat")
+_ALONG = ("_softmax", "_safe_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp", "roll", "flip", "sort")
 _OVER_LABELS = ("nll_loss_forward", "nll_loss2d_forward")
 
 
@@ -100,6 +102,36 @@ def _size(value: Value) -> int:
     return math.prod(value.meta.shape)
 
 
+def _grown(value: Value, twin: Value) -> list[int]:
+    """The dimensions that have the rows, counted from the right."""
+    pairs = itertools.zip_longest(reversed(value.meta.shape), reversed(twin.meta.shape), fillvalue=1)
+    return [-1 - dim for dim, (own, whole) in enumerate(pairs) if own != whole]
+
+
+def _works_along_rows(step: Apply, twin: Apply, ratio: float) -> bool:
+    """Whether an op that keeps the rows makes each of them from others."""
+    name, first, result = _name(step), step.reads[0], step.makes[0]
+    rows, growth = _grown(first, twin.reads[0]), _size(twin.makes[0]) / max(_size(result), 1)
+    if "batch_norm" in name:  # instance norm calls it with the rows among the channels
+        return bool(argument(step, "training", "with_update" in name)) and rows == [-first.meta.ndim]
+    if name in _ALONG:
+        dims = argument(step, "dims", argument(step, "dim"))
+        return any(
+            dim % first.meta.ndim - first.meta.ndim in rows for dim in (dims if isinstance(dims, list) else [dims])
+        )
+    if "attention" in name:
+        return -2 in _grown(step.reads[1], twin.reads[1])
+    if name == "mkldnn_rnn_layer":  # its input has time first
+        return -first.meta.ndim in rows
+    if name == "slice":
+        return bool(rows) and growth != 0 and not math.isclose(growth, ratio)
+    if torch.Tag.pointwise in getattr(step.op, "tags", ()):  # an argument that was cut though it has no rows
+        return not {dim for pair in zip(step.reads, twin.reads, strict=True) for dim in _grown(*pair)} <= set(
+            _grown(result, twin.makes[0])
+        )
+    return len(step.makes) != len(twin.makes) or math.isclose(growth, ratio**2)
+
+
 def _twins(first: Program, second: Program) -> dict[Apply, Apply]:
     """For the ops of one trace, the same ops of another. Views and copies may differ with the shapes."""
     groups: list[dict[Any, list[Apply]]] = [collections.defaultdict(list), collections.defaultdict(list)]
@@ -154,20 +186,16 @@ class _Finder:
             self.unknown.append(step)
 
     def first_mixing(self, for_loss: bool) -> Apply | None:
-        """Without `for_loss`, the user has said how the loss is reduced, and so only batch norm and pairs count."""
+        """Without `for_loss`, the user has said how the loss is reduced, and so no reduction counts."""
         replaced = {step.reads[1] for step in self.totals if _name(step) == "div"}
         for step in needed_for([s for s in self.forward.body if replaced.isdisjoint(s.makes)], self.forward.outputs):
             twin = self.twins.get(step)
-            if twin is None or step in self.factors or is_view(step.op) or not step.makes:
+            if twin is None or step in self.factors or not step.makes or not any(map(_grown, step.reads, twin.reads)):
                 continue
-            if "batch_norm" in _name(step):
-                is_per_row = step.reads[0].meta.shape[1] != twin.reads[0].meta.shape[1]  # as instance norm calls it
-                if argument(step, "training", "with_update" in _name(step)) and not is_per_row:
-                    return step
-            elif step.makes[0].meta.dtype.is_floating_point and _size(step.makes[0]):
-                pairs = math.isclose(_size(twin.makes[0]) / _size(step.makes[0]), self.ratio**2)
-                if pairs or (for_loss and self._reduces_rows(step) and not _name(step).startswith("new_")):
-                    return step
+            is_summary = for_loss and self._reduces_rows(step) and not is_view(step.op)
+            is_float = step.makes[0].meta.dtype.is_floating_point and not _name(step).startswith("new_")
+            if is_float and (is_summary or _works_along_rows(step, twin, self.ratio)):
+                return step
         return None
 
     def gradient_of(self, term: Apply) -> Value:
@@ -181,8 +209,7 @@ class _Finder:
 
     def _reduces_rows(self, step: Apply) -> bool:
         twin = self.twins[step]
-        grows = any(a.meta.shape != b.meta.shape for a, b in zip(step.reads, twin.reads, strict=True))
-        return grows and step.makes[0].meta.shape == twin.makes[0].meta.shape
+        return any(map(_grown, step.reads, twin.reads)) and not _grown(step.makes[0], twin.makes[0])
 
     def _is_changed_later(self, value: Value, maker: Apply) -> bool:
         """Whether it is read after a write that did not go through it, as in `losses[0] = x`."""

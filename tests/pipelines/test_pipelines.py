@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from conftest import LONG
 from helpers import exact, gradients, same, whole
+from placement import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -190,18 +191,60 @@ def test_another_loss_needs_weights():
     check(step, model, loss, x, y=y)
 
 
-@pytest.mark.parametrize("what", ["batch norm", "aten.mm.default"] if LONG else ["batch norm"])
+MIXERS = {"batch norm": lambda: nn.BatchNorm1d(6)}
+if LONG:
+    MIXERS |= {
+        "softmax": lambda: nn.Softmax(0),
+        "attention|bmm": lambda: nn.TransformerEncoderLayer(6, 2, 8, 0.0),  # it takes dimension 0 for the sequence
+    }
+
+
+@pytest.mark.parametrize("what", MIXERS)
 def test_an_op_that_combines_rows_is_named_once(what):
-    model, x = (
-        nn.Sequential(Block(), nn.BatchNorm1d(6) if what == "batch norm" else nn.Tanh(), Block()),
-        torch.randn(6, 6),
-    )
-    loss_fn = (lambda out: out.square().mean()) if what == "batch norm" else lambda out: (out @ out.T).mean()
-    step = piped(model, loss_fn=loss_fn)
-    with pytest.warns(UserWarning, match=f"{what} in .* combines the rows"):
-        check(step, model, sum(loss_fn(model(part)) for part in x.chunk(2)) / 2, x)
+    model, x = nn.Sequential(Block(), MIXERS[what](), Block()), torch.randn(6, 6)
+    step = piped(model, loss_fn=lambda out: out.square().mean())
+    with pytest.warns(UserWarning, match=f"({what}).* combines the rows"):
+        check(step, model, sum(model(part).square().mean() for part in x.chunk(2)) / 2, x)
     same(dict(step.module.named_buffers()), dict(model.named_buffers()))
     step(x[:4])
+
+
+@long
+def test_stages_over_two_axes():
+    model, batch = Tiny(), tokens(4)
+    step = sl.pipeline(copy.deepcopy(model), {}, sl.Mesh((2, 2)), axis=(1, 0), microbatches=4)
+    check(step, model, model(*batch), *batch)
+    assert [block.up.weight.mesh.ranks for block in step.module.blocks] == [(2,), (1,)]
+
+
+@long
+def test_a_transformer_on_the_meta_device_is_loaded_and_saved(tmp_path):
+    model, batch, mesh = models.build("smollm"), models.batch("smollm", rows=4), sl.Mesh((2, 2), ("pp", "tp"))
+    model.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        empty = type(model)(model.config)
+    step = sl.pipeline(empty, sl.recipes.specs_for(model.config, tensor="tp"), mesh, axis="pp", microbatches=2)
+    sl.load(empty, tmp_path)
+    check(step, model, model(**batch).loss, **batch)
+    sl.hf.save_pretrained(empty, tmp_path / "saved")
+    exact(type(model).from_pretrained(tmp_path / "saved").state_dict(), model.state_dict())
+    options = {"inputs": batch["input_ids"][:1, :4], "max_new_tokens": 2, "do_sample": False}
+    exact(empty.eval().generate(**options), model.eval().generate(**options))
+
+
+def fail_in_the_last_stage():
+    torch.manual_seed(0)
+    ids, labels = tokens()
+    step = piped(Tiny(), microbatches=5)
+    step(ids, labels)
+    step(ids, labels.clamp(min=0) + 11)
+
+
+@long
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's kernel does not raise")
+def test_a_failing_stage_ends_the_job_with_its_cause():
+    with pytest.raises(sl.RankError, match=r"rank 1(.|\n)*Target \d+ is out of bounds"):
+        sl.launch(fail_in_the_last_stage, 2, timeout=120)
 
 
 def test_evaluation_and_a_direct_call():
