@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardlang.graph.program import Compute, Emit, Instruction, Program, StartBucket, Value
-from shardlang.plans.steps import busiest_bytes
+from shardlang.graph.program import Compute, Emit, Instruction, Program, Reshard, StartBucket, Value
+from shardlang.runtime.nccl import adds_exactly
 
 
 class MemoryUse(NamedTuple):
@@ -100,10 +100,18 @@ class _Ledger:
 
 
 def _buffer_bytes(bucket: StartBucket) -> int:
-    """Moves that share messages are packed on both ends, and a reduction receives its terms before it adds them.
+    """What the backend's own collectives need besides the moves' sources and results."""
+    return sum(_staging_bytes(transfer, len(bucket.transfers) > 1) for transfer in bucket.transfers)
 
-    A gradient that travels in another dtype is cast first.
-    """
-    copies = 2 if len(bucket.transfers) > 1 else bool(bucket.transfers[0].plan.src.pending)
-    casts = sum(t.plan.src.nbytes for t in bucket.transfers if t.plan.src.dtype != t.reads[0].meta.dtype)
-    return casts + copies * busiest_bytes(transfer.plan for transfer in bucket.transfers)
+
+def _staging_bytes(transfer: Reshard, shares_messages: bool) -> int:
+    source, target = transfer.plan.src, transfer.plan.dst
+    total = source.nbytes if source.dtype != transfer.reads[0].meta.dtype else 0  # it is cast before it travels
+    if source.pending and not adds_exactly(source.reduction, source.dtype, source.mesh.count(source.pending)):
+        total += source.nbytes  # the terms arrive first, and are added in float32
+    # A collective takes one row for each rank. Only even parts of the first dimension lie so already.
+    larger, smaller = sorted((source, target), key=lambda layout: -layout.nbytes)
+    is_in_rows = source.cuts[1:] == target.cuts[1:] and larger.nbytes % max(smaller.nbytes, 1) == 0
+    if source.cuts != target.cuts and (shares_messages or not is_in_rows):
+        total += larger.nbytes
+    return total
