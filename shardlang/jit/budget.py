@@ -33,6 +33,7 @@ Peak: TypeAlias = Callable[[Choice], int]
 NOTHING: Choice = frozenset()
 CUTTINGS = 3  # ways to cut forward into segments that are tried before a budget is refused
 HOPELESS = 1.25  # times the budget: another cutting will not bring such a peak within it
+SHALLOW = 400  # producers, which is about eight transformer blocks
 _ONE_RANK = Mesh(1)
 
 
@@ -66,12 +67,12 @@ def cheapest_within(
         return found
     if not thorough:
         return most, peaks[0](most)
-    # Recomputing more can also raise the peak, so the end of a series need not be its lowest point.
     ends = [(peak, series(segments).choice(None)) for peak, segments in ways]
     lowest = min(((chosen, peak(chosen)) for peak, chosen in ends), key=lambda pair: pair[1])
-    while lower := within(lowest[1] - 1):
+    # In a shallow model, recomputing more can raise the peak, so the end of a series need not be its lowest point.
+    while len(recomputation.producers) <= SHALLOW and (lower := within(lowest[1] - 1)):
         lowest = lower
-    return within(lowest[1]) or lowest
+    return lowest
 
 
 class _Tensor(NamedTuple):

@@ -2,13 +2,15 @@
 
 Each row of the logits has its own term of the loss, and the loss's gradient is one number, which only scales the
 others. So a chunk's gradients can be made in forward, while its logits are there, and backward just multiplies them
-by that number. No product runs twice. `loss_regions.py` finds the ops, and this file runs them during lowering.
+by that number. No product runs twice, unless the loss is not reduced: backward then runs the chunks again.
+
+`loss_regions.py` finds the ops, and this file runs them during lowering.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -18,7 +20,7 @@ from shardlang.core import cuts
 from shardlang.core.layout import Layout
 from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.program import Apply, Value
-from shardlang.ops.losses import MEAN, SUM
+from shardlang.ops.losses import MEAN, NONE, SUM
 from shardlang.ops.reductions import wide
 from shardlang.plans.planner import plan
 from shardlang.rules.choice import choose
@@ -56,62 +58,85 @@ class RowSlice(NamedTuple):
 
 @attrs.frozen(eq=False)
 class ChunkedLoss:
-    """The op that stands for the others. It makes the loss, the labels' total weight, and each unscaled gradient."""
+    """The op that stands for the others.
+
+    It reads the head's operands, the labels, the `others`, and perhaps a gradient for each row's loss, which is 1
+    otherwise. It makes the loss and the labels' total weight, if `steps` has the loss, and then the `gradients`.
+    """
 
     head: Apply  # the product that makes the logits
     loss: Apply
-    steps: tuple[tuple[Apply, Value | None], ...]  # from the head on. One that only views or copies names its source.
+    steps: Mapping[Apply, Value | None]  # from the head on. One that only views or copies names its source.
     slices: tuple[RowSlice, ...]
     gradients: tuple[Apply, ...]  # the products and sums that take the logits' gradient to the head's operands
     of_rows: frozenset[Apply]  # those of them that have a row for each row of the logits
-    reads: tuple[Value, ...]  # the head's operands, the labels, and then numbers and vectors such as a bias
+    others: tuple[Value, ...]  # the numbers and vectors that the steps read, such as a bias
 
     def __repr__(self) -> str:
         return "chunked_loss"
 
     def run(self, operands: Sequence[Tensor], layouts: OpLayouts) -> list[Tensor]:
         """`layouts` are the head's."""
-        count = len(self.head.reads)
-        placed, strategy = _place_head(self.head, layouts, *operands[:count])
-        *bias, x, weight = placed
-        (logits,), others = strategy.results, operands[count + 1 :]
-        chunks = _chunks(logits, x.shape[1])
-        labels = _placed_as(self._row_labels(operands[count]), x, logits.cuts[:1])
+        count, options = len(self.head.reads), self.head.call.kwargs
+        (*bias, x, weight), strategy = _place_head(self.head, layouts, *operands[:count])
+        (logits,), (labels, *rest) = strategy.results, operands[count:]
+        chunks, others, row_gradients = _chunks(logits, x.shape[1]), rest[: len(self.others)], rest[len(self.others) :]
         vectors = [_placed_as(t.reshape(-1) if t.ndim else t, x, logits.cuts[1:]) for t in others]
-        given = dict(zip(self.reads[count + 1 :], vectors, strict=True))
+        given = dict(zip(self.others, vectors, strict=True))
+        columns = [(self._by_row(labels.long(), self._ignored), self._ignored)]
+        columns += [(self._by_row(grad, 0), 0) for grad in row_gradients]
+        columns = [(_placed_as(column, x, logits.cuts[:1]), fill) for column, fill in columns]
         is_exact = logits.dtype is not torch.float16 and len(chunks) <= USUAL_CHUNKS
         sums = _Sums(self, weight, logits.dtype if is_exact else wide(logits.dtype))
         for rows in chunks:
             own = _take_rows(x, rows, 0)
-            made = given | {self.head.makes[0]: self.head.op(*bias, own, weight, **self.head.call.kwargs)}
-            self._run_chunk(made, own, _take_rows(labels, rows, self._ignored), sums)
+            made = given | {self.head.makes[0]: self.head.op(*bias, own, weight, **options)}
+            self._run_chunk(made, sums, own, *(_take_rows(column, rows, fill) for column, fill in columns))
         role, origin = operands[count - 1]._local.meta.traits.role, strategy.traits.origin
         traits = Traits(None, origin, logits.dtype if role else None)
-        return [*sums.loss(), *(sums.gradient(step, x.sharding, traits) for step in self.gradients)]
+        gradients = [sums.gradient(step, x.sharding, traits) for step in self.gradients]
+        if self.loss not in self.steps:
+            return [_cast_terms(g, step.makes[0].meta.dtype) for g, step in zip(gradients, self.gradients, strict=True)]
+        if self.reduction != NONE:
+            return [*sums.loss(), *gradients]
+        losses, total = sums.row_losses(x.sharding)
+        return [self._as_labels(losses), total]
+
+    @property
+    def reduction(self) -> int:
+        return self.loss.call.args[3]
 
     @property
     def _ignored(self) -> int:
         return self.loss.call.args[4]
 
-    def _row_labels(self, labels: Tensor) -> Tensor:
-        """A label for each of the head's rows. Rows that were sliced away are ignored."""
+    def _by_row(self, tensor: Tensor, fill: int) -> Tensor:
+        """From an entry for each label to one for each of the head's rows. Rows that were sliced away get `fill`."""
         for shape, dim, start, stop in reversed(self.slices):
-            kept = labels.long().reshape(*shape[:dim], stop - start, *shape[dim + 1 :])
-            padding = [0, 0] * (len(shape) - 1 - dim) + [start, shape[dim] - stop]
-            labels = aten.constant_pad_nd(kept, padding, self._ignored)
-        return labels.reshape(-1)
+            kept = tensor.reshape(*shape[:dim], stop - start, *shape[dim + 1 :])
+            tensor = aten.constant_pad_nd(kept, [0, 0] * (len(shape) - 1 - dim) + [start, shape[dim] - stop], fill)
+        return tensor.reshape(-1)
 
-    def _run_chunk(self, made: dict[Value, Tensor], x: Tensor, labels: Tensor, sums: _Sums) -> None:
+    def _as_labels(self, tensor: Tensor) -> Tensor:
+        """The reverse."""
+        for shape, dim, start, stop in self.slices:
+            tensor = tensor.view(shape).narrow(dim, start, stop - start).contiguous()
+        return tensor.view(self.loss.makes[0].meta.shape).clone()
+
+    def _run_chunk(
+        self, made: dict[Value, Tensor], sums: _Sums, x: Tensor, labels: Tensor, grad: Tensor = None
+    ) -> None:
         """`made` has a matrix of rows by classes for each value, whatever the shape of the value itself."""
-        weights = made[self.loss.reads[2]] if len(self.loss.reads) > 2 else None
-        for step, source in self.steps:
+        class_weights = made[self.loss.reads[2]] if len(self.loss.reads) > 2 else None
+        options = labels, class_weights, NONE if self.reduction == NONE else SUM, self._ignored
+        for step, source in self.steps.items():
             if source is not None:
                 made[step.makes[0]] = made[source]
             elif step is self.loss:
-                sums.add_loss(*aten.nll_loss_forward(made[step.reads[0]], labels, weights, SUM, self._ignored))
+                sums.add_loss(*aten.nll_loss_forward(made[step.reads[0]], *options))
             elif step.op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
                 one, scores = _one(x, step.reads[0].meta.dtype), made[step.reads[1]]
-                made[step.makes[0]] = aten.nll_loss_backward(one, scores, labels, weights, SUM, self._ignored, one)
+                made[step.makes[0]] = aten.nll_loss_backward(one if grad is None else grad, scores, *options, one)
             elif step in self.gradients:
                 sums.add_gradient(step, [made.get(value) for value in step.reads], x)
             else:
@@ -130,7 +155,7 @@ class _Sums:
         self._terms: dict[Apply, list[Tensor]] = {step: [] for step in op.gradients}
 
     def add_loss(self, loss: Tensor, total: Tensor) -> None:
-        self._losses.append((_cast_terms(loss, wide(loss.dtype)), _cast_terms(total, wide(total.dtype))))
+        self._losses.append((loss, total))
 
     def add_gradient(self, step: Apply, operands: Sequence[Tensor | None], x: Tensor) -> None:
         """Of `operands`, only the logits' gradient is not None."""
@@ -149,11 +174,17 @@ class _Sums:
                 _add_terms(terms[0], left @ right)
 
     def loss(self) -> list[Tensor]:
-        loss, total = (torch.stack(column).sum() for column in zip(*self._losses, strict=True))
-        if self._op.loss.call.args[3] == MEAN:
+        columns = map(torch.stack, zip(*self._losses, strict=True))
+        loss, total = (_cast_terms(column, wide(column.dtype)).sum() for column in columns)
+        if self._op.reduction == MEAN:
             loss, total = torch.stack([loss, total]).mul(1).unbind()
             loss = loss / total
         return [_cast_terms(tensor, self._op.loss.makes[0].meta.dtype) for tensor in (loss, total)]
+
+    def row_losses(self, rows: Layout) -> tuple[Tensor, Tensor]:
+        """And the total weight, which is zero for a loss that is not reduced."""
+        losses, totals = zip(*self._losses, strict=True)
+        return _join_rows(list(losses), rows, NO_TRAITS), totals[0]
 
     def gradient(self, step: Apply, rows: Layout, traits: Traits) -> Tensor:
         terms = self._terms[step]
@@ -232,8 +263,8 @@ class _RowsTask(Task):
 
 @primitive
 def _join_rows(chunks: list[Tensor], rows: Layout, traits: Traits) -> Tensor:
-    """The reverse of `_take_rows`, for a matrix whose rows were split as in `rows`."""
-    layout = chunks[0].sharding.with_cuts([rows.cuts[0], chunks[0].sharding.cuts[1]])
+    """The reverse of `_take_rows`, for a tensor whose rows were split as in `rows`."""
+    layout = chunks[0].sharding.with_cuts([rows.cuts[0], *chunks[0].sharding.cuts[1:]])
     parts = [Argument(i) for i in range(len(chunks))]
     meta = _dense(layout, chunks[0]).with_traits(traits)
     return _on_shards("join_rows", lambda at: LocalCall(_joined, (parts, layout.local_shape(at)[0])), meta, *chunks)

@@ -7,7 +7,7 @@ gradients. It may view, cast and slice rows, and apply pointwise functions, such
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import attrs
@@ -31,10 +31,13 @@ _RESHAPES = frozenset(overloads("view.default _unsafe_view clone alias detach sq
 _LINEAR = {"_to_copy": (0,), "neg": (0,), "mul": (0, 1), "div": (0,), "tanh_backward": (0,), "sigmoid_backward": (0,)}
 
 
-def with_chunked_losses(trace: Trace, unused: Collection[int] = ()) -> Trace:
-    """`trace` itself if it has no such region. Of the `unused` outputs, logits are replaced by the loss."""
-    for loss in [step for step in trace.forward.body if step.op in _LOSSES and step.call.args[3] != NONE]:
-        head = _head_of(loss, trace.forward.makers)
+def with_chunked_losses(trace: Trace, unused: Collection[int] = (), may_repeat: bool = False) -> Trace:
+    """`trace` itself if it has no such region. Of the `unused` outputs, logits are replaced by the loss.
+
+    A loss that is not reduced has to make its logits again in backward, which it does only if it `may_repeat` them.
+    """
+    for loss in [step for step in trace.forward.body if step.op in _LOSSES]:
+        head = _head_of(loss, trace.forward.makers) if may_repeat or loss.call.args[3] != NONE else None
         if head is not None and _size(head.makes[0]) >= 2 * MIN_CHUNK and not trace.reshapes_in_place:
             region = _Region(trace, head, loss, unused)
             trace = region.replaced() if region.is_closed() else trace
@@ -85,17 +88,7 @@ class _Region:
 
     def replaced(self) -> Trace:
         head, loss, trace = self._head, self._loss, self._trace
-        reads = (*head.reads, loss.reads[1], *self._others)
-        slices, steps = self._values[loss.reads[0]].slices, tuple(self._steps.items())
-        op = ChunkedLoss(head, loss, steps, slices, tuple(self._gradients), frozenset(self._of_rows), reads)
-        unscaled = {step: Value(step.makes[0].meta) for step in self._gradients}
-        makes = (*loss.makes, *unscaled.values())
-        call = LocalCall(op, tuple(map(Argument, range(len(reads)))))
-        new = {loss: Apply(reads, makes, call, tuple(range(len(makes))), head.phase, head.scope)}
-        for step, value in unscaled.items():
-            operands = (value, self._loss_gradient, *(loss.makes[1:] if loss.call.args[3] == MEAN else ()))
-            arguments = (Argument(0), value.meta.dtype, *map(Argument, range(1, len(operands))))
-            new[step] = attrs.evolve(step, reads=operands, call=LocalCall(scale_gradient, arguments), differentiates=())
+        new = self._repeated_in_backward() if loss.call.args[3] == NONE else self._scaled_in_backward()
 
         def without_region(program: Program) -> Program:
             body = (new.get(s, s) for s in program.body if s in new or not (s is head or s in self._steps))
@@ -104,6 +97,36 @@ class _Region:
         outputs = tuple(loss.makes[0] if value in self._values else value for value in trace.forward.outputs)
         forward = attrs.evolve(without_region(trace.forward), outputs=outputs)
         return attrs.evolve(trace, forward=forward, backward=without_region(trace.backward))
+
+    def _scaled_in_backward(self) -> dict[Apply, Apply]:
+        """The ops that take the places of the loss, and of the gradients' products and sums."""
+        loss = self._loss
+        unscaled = {step: Value(step.makes[0].meta) for step in self._gradients}
+        new = {loss: self._chunked(self._steps, (*loss.makes, *unscaled.values()), self._head)}
+        for step, value in unscaled.items():
+            operands = (value, self._loss_gradient, *(loss.makes[1:] if loss.call.args[3] == MEAN else ()))
+            arguments = (Argument(0), value.meta.dtype, *map(Argument, range(1, len(operands))))
+            new[step] = attrs.evolve(step, reads=operands, call=LocalCall(scale_gradient, arguments), differentiates=())
+        return new
+
+    def _repeated_in_backward(self) -> dict[Apply, Apply]:
+        """The same, for a loss whose gradient differs by row."""
+        loss, steps = self._loss, list(self._steps)
+        new = {loss: self._chunked(steps[: steps.index(loss) + 1], loss.makes, self._head)}
+        if self._gradients and self._loss_gradient:
+            first, makes = self._gradients[0], tuple(step.makes[0] for step in self._gradients)
+            new[first] = self._chunked([step for step in steps if step is not loss], makes, first, self._loss_gradient)
+        return new
+
+    def _chunked(self, steps: Iterable[Apply], makes: tuple[Value, ...], like: Apply, *row_gradients: Value) -> Apply:
+        """The op that runs these of the region's steps, in the pass and the module of `like`."""
+        head, loss, sources = self._head, self._loss, {step: self._steps[step] for step in steps}
+        gradients = tuple(step for step in self._gradients if step in sources)
+        slices, others = self._values[loss.reads[0]].slices, tuple(self._others)
+        op = ChunkedLoss(head, loss, sources, slices, gradients, frozenset(self._of_rows), others)
+        reads = (*head.reads, loss.reads[1], *others, *row_gradients)
+        call = LocalCall(op, tuple(map(Argument, range(len(reads)))))
+        return Apply(reads, makes, call, tuple(range(len(makes))), like.phase, like.scope, like.backward)
 
     def _add(self, step: Apply) -> bool:
         """Take in an op that reads the region's values; false if it cannot run on a chunk."""

@@ -6,7 +6,6 @@ of the budget goes to gathering weights ahead.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -34,9 +33,12 @@ class Planner:
 
     def __init__(self, trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints) -> None:
         self._constraints, self._results = constraints, len(trace.forward.outputs)
-        self._lookahead = _with_chunks_if_worthwhile(trace, metas, constraints)
+        self._step_with = functools.lru_cache(maxsize=2)(self._recomputing_step)
+        self._lookahead = _in_chunks(trace, metas, constraints) or Lookahead(trace, metas, constraints)
+        if constraints.memory is not None and self._peak(ONE_WEIGHT_AHEAD, NOTHING) > constraints.memory:
+            self._lookahead = _in_chunks(self._lookahead.trace, metas, constraints, may_repeat=True) or self._lookahead
+            self._step_with.cache_clear()
         self.is_chunked = self._lookahead.trace is not trace
-        self._step_with = functools.cache(self._recomputing_step)
         self._chosen, self._prefetch = NOTHING, [ONE_WEIGHT_AHEAD, ONE_WEIGHT_AHEAD]
         budget, forward = constraints.memory, self._lookahead.forward
         if budget is not None:
@@ -147,12 +149,15 @@ class Planner:
         )
 
 
-def _with_chunks_if_worthwhile(trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints) -> Lookahead:
-    chunked = with_chunked_losses(trace, constraints.unused)
-    if chunked is not trace:
-        with contextlib.suppress(NotWorthChunking):
-            return Lookahead(chunked, metas, constraints)
-    return Lookahead(trace, metas, constraints)
+def _in_chunks(
+    trace: Trace, metas: Sequence[AbstractValue], constraints: Constraints, may_repeat: bool = False
+) -> Lookahead | None:
+    """None if the trace has no loss that is worth running in chunks."""
+    chunked = with_chunked_losses(trace, constraints.unused, may_repeat)
+    try:
+        return None if chunked is trace else Lookahead(chunked, metas, constraints)
+    except NotWorthChunking:
+        return None
 
 
 def _running(lowered: Lowered, program: Program) -> Lowered:

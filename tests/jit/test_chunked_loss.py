@@ -116,6 +116,23 @@ def test_a_users_loss(name):
     assert (largest_logits(graph, 8) < 46 * 2050) == (name in CHUNKED)
 
 
+@pytest.mark.parametrize("specs", [{"*": "S1..."}, {"*": "S0..."}][: 1 + LONG])
+def test_under_a_budget_a_loss_for_each_row_makes_its_chunks_again_in_backward(specs):
+    (plain, x, labels), mask = head_and_batch(5), torch.rand(5, 22)
+    head = sl.shard_module(copy.deepcopy(plain), specs, MESH)
+    own = sl.shard(x.detach(), "S0RR", MESH).requires_grad_()
+
+    def loss_of(head, x):
+        return (
+            F.cross_entropy(head(x)[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="none").view(5, 22) * mask
+        )
+
+    loss, graph = recorded(lambda: sl.jit(loss_of, memory=(1400 if specs["*"] == "S1..." else 2200) << 10)(head, own))
+    expected, _ = recorded(lambda: loss_of(plain, x))
+    same((loss, own.grad, gradients(head)), (expected, x.grad, gradients(plain)), **CLOSE)
+    assert largest_logits(graph, 8) < 25 * 2050
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_gradients_are_nearly_as_exact_as_one_devices_and_a_kept_graph_runs_again(dtype):
     plain, x, labels = head_and_batch(7, dtype)
