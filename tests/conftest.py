@@ -15,7 +15,7 @@ ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "c
 ON_DEVICE += ["pipelines", "batches"]
 ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos"]
 if LONG or DEVICE == "cuda":
-    ON_DEVICE += ["precision", "optimizers"]
+    ON_DEVICE += ["precision", "optimizers", "chunked_loss", "memory_budget"]
 # The second device is slow. Its quick profile leaves out what the CPU's has run, and that depends little on a device.
 BRIEF = DEVICE == "away" and not LONG
 if DEVICE == "cuda":  # the second device lacks sparse tensors, and has no kernels of its own to test

@@ -10,14 +10,15 @@ from scoreboard.cases import LAYOUTS, MODELS, Costs, with_tokens
 MOST = Costs(received=1.05, flops=1.05, largest=1.0001, peak=1.1)
 # A count that is far above what runs would let anything pass.
 LEAST = Costs(received=0.25, flops=0.9, largest=0.25, peak=0.25)
+LEAST_IN_CHUNKS = LEAST._replace(largest=0, peak=0.05)  # the hand-written loss makes its logits whole
 
 
 def check(case):
     theirs = by_hand.costs(case)
     eager, jitted = measured.eager(case), measured.jitted(case)
-    for ours in (eager, jitted):
+    for ours, least in ((eager, LEAST), (jitted, LEAST_IN_CHUNKS)):
         ratios = ours.over(theirs)
-        assert all(low <= ratio <= high for low, ratio, high in zip(LEAST, ratios, MOST, strict=True)), (case, ratios)
+        assert all(low <= ratio <= high for low, ratio, high in zip(least, ratios, MOST, strict=True)), (case, ratios)
     assert jitted.received <= 1.001 * eager.received and jitted.flops <= eager.flops
 
 

@@ -44,6 +44,13 @@ def test_a_solution_file_of_version_3_keeps_its_dtypes():
     assert solution.apply(nn.Sequential(nn.Linear(8, 64)))(torch.randn(16, 8)).dtype == torch.bfloat16
 
 
+def test_a_solution_file_of_version_3_keeps_its_budget():
+    solution = sl.Solution.load(DATA / "solution-3-budget.txt")
+    assert (solution.memory, solution.hardware, solution.loss_only) == (1 << 20, sl.Hardware(optimizer_states=1), False)
+    with pytest.warns(UserWarning, match="does not fit in 1 MiB"):
+        assert solution.apply(nn.Sequential(nn.Linear(8, 64)))(torch.randn(1 << 14, 8)).shape == (1 << 14, 64)
+
+
 def test_a_safetensors_file_with_checksums_of_version_1_opens_and_is_checked(tmp_path):
     state = {"x": sl.zeros((5, 12), "S0S1", MESH), "mask": torch.zeros(3, dtype=torch.bool)}
     sl.load(state, DATA / "checksums-1.safetensors")

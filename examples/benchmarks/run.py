@@ -6,7 +6,7 @@ import os
 import platform
 
 NAMES = ["llama", "decode", "dispatch", "reshards", "gpt2", "profile_gpt2", "data_parallel", "pipeline"]
-NAMES += ["planning", "scaling", "auto", "checkpoints", "endurance"]
+NAMES += ["planning", "scaling", "auto", "memory", "checkpoints", "endurance"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

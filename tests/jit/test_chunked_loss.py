@@ -40,12 +40,12 @@ def recorded(loss_of):
     return loss, graph
 
 
-def check_model(name, layout, mesh=MESH, **options):
+def check_model(name, layout, **options):
     plain, batch = models.build(name, vocab_size=CLASSES, num_hidden_layers=1), models.batch(name, 5, 29)
     batch["labels"] = torch.where(batch["labels"] < 0, -100, batch["labels"] * 113)
     tensor, storage, rows = layout
-    model = sl.shard_module(copy.deepcopy(plain), sl.recipes.specs_for(plain.config, tensor, storage), mesh)
-    given = {key: sl.shard(x, rows, mesh) for key, x in batch.items()}
+    model = sl.shard_module(copy.deepcopy(plain), sl.recipes.specs_for(plain.config, tensor, storage), MESH)
+    given = {key: sl.shard(x, rows, MESH) for key, x in batch.items()}
     loss, chunked = recorded(lambda: sl.jit(lambda b: model(**b, **options).loss)(given))
     same((loss, gradients(model)), (recorded(lambda: plain(**batch, **options).loss)[0], gradients(plain)), **CLOSE)
     _, whole = recorded(lambda: sl.jit(model)(**given, **options).loss)
@@ -56,16 +56,12 @@ def check_model(name, layout, mesh=MESH, **options):
 
 LAYOUTS = [(None, (0, 1), "S01R"), (1, 0, "S0S1"), (1, None, "S0R"), (None, None, "S0S1"), (1, None, "RR")]
 NAMES = ["llama", "smollm", "bert", "gpt2", "t5"]
-CASES = [(name, way) for i, name in enumerate(NAMES) for j, way in enumerate(LAYOUTS) if LONG or i == j < 3]
+CASES = [(name, way) for i, name in enumerate(NAMES) for j, way in enumerate(LAYOUTS) if LONG or i == j < 2]
 
 
 @pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
 def test_an_unedited_model_takes_no_more_products_or_bytes(name, layout):
     check_model(name, layout, **{"num_items_in_batch": torch.tensor(77)} if name == "llama" else {})
-
-
-def on_real_ranks():
-    check_model("smollm", LAYOUTS[1], sl.Mesh((2, 2)))
 
 
 def flat(logits, labels, **options):

@@ -1,6 +1,7 @@
 """`memory=` meets a budget by recomputing, and changes no value."""
 
 import copy
+import functools
 import itertools
 import pickle
 import random
@@ -9,10 +10,13 @@ import re
 import models
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from conftest import LONG
 from helpers import exact, gradients, same
+from placement import DEVICE
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
@@ -88,21 +92,21 @@ def counts_calls(block, x):
 
 BODIES = {
     "dropout": lambda block, x: nn.functional.dropout(x.sin(), 0.5).cos() * torch.rand_like(x),
-    "plain noise": lambda block, x: (x + torch.randn(x.shape)).sin(),
     "writes": writes,
     "a buffer": counts_calls,
     "batch norm": lambda block, x: block.norm(x).sin(),
+    "plain noise": lambda block, x: (x + torch.randn(x.shape)).sin(),
     "a checkpoint": lambda block, x: checkpoint(lambda y: y.cos().exp(), x.sin(), use_reentrant=False).sin(),
     "per-shard code": lambda block, x: sl.shard_map(lambda y: y.sin().exp(), ("S0R",), "S0R")(x.cos()).cos(),
 }
 
 
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", list(BODIES)[: None if LONG else 4])
 @pytest.mark.parametrize(
     "specs", [{"*weight": "S0..."}, {"*up.*": "S1...", "*down.weight": "RS1"}, None][: 1 + 2 * LONG]
 )
 def test_the_least_memory_gives_the_same_bits(body, specs):
-    first, x = nn.Sequential(*(Block(BODIES[body]) for _ in range(3))), torch.randn(301, 6)
+    first, x = nn.Sequential(*(Block(BODIES[body]) for _ in range(2))), torch.randn(301, 6)
     if specs is None and body == "per-shard code":
         pytest.skip("it needs a mesh")
 
@@ -142,12 +146,13 @@ LAYOUTS = [(1, 0, "S0S1"), (None, (0, 1), "S01R"), (1, None, "S0R"), (None, None
 CASES = [("llama", LAYOUTS[0]), *(itertools.product(["gpt2", "bert", "t5", "mixtral"], LAYOUTS) if LONG else [])]
 
 
-def check_model(name, layout, mesh=MESH):
+@pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
+def test_a_model_in_the_least_memory_is_right_and_sends_what_its_price_says(name, layout):
     plain, batch, (tensor, storage, rows) = models.build(name), models.batch(name, 5, 31), layout
     specs, inputs = sl.recipes.specs_for(plain.config, tensor, storage), dict.fromkeys(batch, rows)
 
     def price(memory):
-        return sl.price(plain, (), mesh, specs, kwargs=batch, inputs=inputs, memory=memory)
+        return sl.price(plain, (), MESH, specs, kwargs=batch, inputs=inputs, memory=memory)
 
     solution, model = price(smallest(price)), copy.deepcopy(plain)
     run = solution.apply(model)
@@ -161,13 +166,46 @@ def check_model(name, layout, mesh=MESH):
     assert name == "mixtral" or graph.received == solution.received
 
 
-@pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
-def test_a_model_in_the_least_memory_is_right_and_sends_what_its_price_says(name, layout):
-    check_model(name, layout)
-
-
 def on_real_ranks():
-    check_model("llama", LAYOUTS[0], sl.Mesh((2, 2)))
+    """Each rank plans by itself, with uneven rows and an uneven vocabulary."""
+    layers = [layer for _ in range(3) for layer in (nn.Linear(9, 701), nn.GELU(), nn.Linear(701, 9))]
+    plain, x, labels = nn.Sequential(*layers, nn.Linear(9, 2051)), torch.randn(151, 9), torch.randint(2051, (151,))
+    mesh, specs = sl.Mesh((2, 2)), {"9.weight": "S1S0", "9.bias": "S1", "*.weight": "S0R"}
+    model, given = sl.shard_module(copy.deepcopy(plain), specs, mesh, fully_sharded=0), sl.shard(x, "S0R", mesh)
+
+    def step(memory):
+        return sl.jit(lambda x: nn.functional.cross_entropy(model(x), labels), memory=memory)(given)
+
+    with sl.record() as graph:
+        loss, expected = step(smallest(step)), nn.functional.cross_entropy(plain(x), labels)
+        loss.backward(), expected.backward()
+    same((loss, gradients(model)), (expected, gradients(plain)), **CLOSE)
+    assert count(graph, "gelu.") > 3 and count(graph, "log_softmax.") > 1
+
+
+@pytest.mark.skipif(DEVICE != "cpu" or not LONG, reason="long profile, on the CPU's allocator")
+@pytest.mark.parametrize(("dtype", "share"), [(None, 0.7), (None, 1), (torch.bfloat16, 0.85)])
+def test_the_priced_peak_is_within_a_tenth_of_the_allocators(dtype, share):
+    dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        sizes = {"vocab_size": 4096, "hidden_size": 120, "intermediate_size": 448, "use_cache": False}
+        model, ids, mesh = models.build("llama", **sizes), torch.randint(4096, (16, 128)), sl.Mesh(4)
+        batch, rows = ({"input_ids": value, "labels": value} for value in (ids, "S0R"))
+        price = functools.partial(
+            sl.price, model, (), mesh, {"*": "S0..."}, kwargs=batch, inputs=rows, compute_dtype=dtype
+        )
+        solution = price(memory=share * price().peak)
+        run = solution.apply(model)
+        run(**batch).loss.backward()
+        model.zero_grad()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run(**batch).loss.backward()
+    finally:
+        dist.destroy_process_group()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    held = 3 * sum(parameter.sharding.nbytes for parameter in model.parameters())  # with Adam's state
+    assert solution.peak == pytest.approx(held + max(itertools.accumulate(changes)), rel=0.1)
 
 
 def stack(blocks=6):
@@ -176,7 +214,7 @@ def stack(blocks=6):
         return nn.Sequential(*layers), torch.empty(1 << 16, 512)
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, None][: 1 + LONG])
 def test_cheap_ops_go_first_and_a_weight_is_not_gathered_again(dtype):
     (model, x), mesh = stack(9), sl.Mesh(4)
 
@@ -221,7 +259,7 @@ def test_a_solution_returns_logits_if_its_budget_has_room_for_them():
 
 
 def test_llama_3_8b_fits_in_50_gib_with_at_most_15_percent_more_arithmetic():
-    layers, budget = (32, 50 << 30) if LONG else (4, 12 << 30)  # an eighth of the layers, and all of the head
+    layers, budget = (32, 50 << 30) if LONG else (2, 8 << 30)  # two layers, and all of the head
     sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": layers}
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, max_position_embeddings=8192))

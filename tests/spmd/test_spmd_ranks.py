@@ -130,6 +130,11 @@ def test_pipelines():
 
 
 @four
+def test_recomputation_and_a_loss_in_chunks():
+    importlib.import_module("test_memory_budget").on_real_ranks()
+
+
+@four
 def test_sharded_optimizers():
     importlib.import_module("test_optimizers").on_real_ranks()
 
