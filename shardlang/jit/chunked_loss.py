@@ -157,7 +157,7 @@ class _Sums:
     def add_loss(self, loss: Tensor, total: Tensor) -> None:
         self._losses.append((loss, total))
 
-    def add_gradient(self, step: Apply, operands: Sequence[Tensor | None], x: Tensor) -> None:
+    def add_gradient(self, step: Apply, operands: Sequence[Tensor], x: Tensor) -> None:
         """Of `operands`, only the logits' gradient is not None."""
         terms, grad = self._terms[step], next(operand for operand in operands if operand is not None)
         if step in self._op.of_rows:

@@ -104,6 +104,7 @@ class _Region:
         unscaled = {step: Value(step.makes[0].meta) for step in self._gradients}
         new = {loss: self._chunked(self._steps, (*loss.makes, *unscaled.values()), self._head)}
         for step, value in unscaled.items():
+            assert self._loss_gradient is not None
             operands = (value, self._loss_gradient, *(loss.makes[1:] if loss.call.args[3] == MEAN else ()))
             arguments = (Argument(0), value.meta.dtype, *map(Argument, range(1, len(operands))))
             new[step] = attrs.evolve(step, reads=operands, call=LocalCall(scale_gradient, arguments), differentiates=())
@@ -174,8 +175,8 @@ class _Region:
             return given._replace(classes=order.index(classes)) if rows == sorted(rows) else None
         if name in ("slice", "slice_backward") and before == after:
             return given
-        if name == "slice" and not given.is_gradient and (rows := _row_slice(before, classes, *args[1:])):
-            return given._replace(slices=(*given.slices, rows))
+        if name == "slice" and not given.is_gradient and (kept := _row_slice(before, classes, *args[1:])):
+            return given._replace(slices=(*given.slices, kept))
         if (
             name == "slice_backward"
             and given.is_gradient
