@@ -68,10 +68,11 @@ class _Ledger:
     def run(self, step: Instruction) -> MemoryUse:
         """The memory while `step` runs."""
         made = [value for value in step.makes if value not in self._users or value.base is not None]
-        inside = None
+        inside, passing = None, 0
         if isinstance(step, StartBucket):
             made += [transfer.makes[0] for transfer in step.transfers]
             self._buffers[step.makes[0]] = "communication", _buffer_bytes(step)
+            passing = _packed_bytes(step)
         elif isinstance(step, Compute) and (joint := step.task.joint):
             inside = added([MemoryUse(**self._bytes), MemoryUse(activations=joint.peak_bytes())])
             if kept := joint.kept_bytes():
@@ -79,6 +80,7 @@ class _Ledger:
         for value in made:
             self._count(value, 1)
         after = MemoryUse(**self._bytes)
+        after = after._replace(communication=after.communication + passing) if passing else after
         return inside if inside and inside.total > after.total else after
 
     def release(self, values: Iterable[Value]) -> None:
@@ -104,11 +106,19 @@ def _buffer_bytes(bucket: StartBucket) -> int:
     return sum(_staging_bytes(transfer, len(bucket.transfers) > 1) for transfer in bucket.transfers)
 
 
+def _packed_bytes(bucket: StartBucket) -> int:
+    """Tensors that share an all-reduce are joined, and that is copied into their results at once."""
+    plans = [transfer.plan for transfer in bucket.transfers] if len(bucket.transfers) > 1 else []
+    return sum(route.src.nbytes for route in plans if route.src.pending and route.src.cuts == route.dst.cuts)
+
+
 def _staging_bytes(transfer: Reshard, shares_messages: bool) -> int:
     source, target = transfer.plan.src, transfer.plan.dst
     total = source.nbytes if source.dtype != transfer.reads[0].meta.dtype else 0  # it is cast before it travels
     if source.pending and not adds_exactly(source.reduction, source.dtype, source.mesh.count(source.pending)):
         total += source.nbytes  # the terms arrive first, and are added in float32
+    if source.pending and source.cuts == target.cuts:  # gloo, and NCCL in 16 bits, sum a rank's own part first
+        total += source.nbytes // source.mesh.count(source.pending)
     # A collective takes one row for each rank. Only even parts of the first dimension lie so already.
     larger, smaller = sorted((source, target), key=lambda layout: -layout.nbytes)
     is_in_rows = source.cuts[1:] == target.cuts[1:] and larger.nbytes % max(smaller.nbytes, 1) == 0
