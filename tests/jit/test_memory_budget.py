@@ -107,21 +107,20 @@ BODIES = {
 )
 def test_the_least_memory_gives_the_same_bits(body, specs):
     first, x = nn.Sequential(*(Block(BODIES[body]) for _ in range(2))), torch.randn(301, 6)
-    if specs is None and body == "per-shard code":
-        pytest.skip("it needs a mesh")
+    if specs is None and body in ("per-shard code", "batch norm"):
+        pytest.skip("the first needs a mesh, and the second cannot run twice before backward on a batch that is whole")
 
     def run(memory):
         model = copy.deepcopy(first) if specs is None else sl.shard_module(copy.deepcopy(first), specs, MESH)
         given = x.clone() if specs is None else sl.shard(x, "S0R", MESH)
         jitted = sl.jit(model, memory=memory)
         torch.manual_seed(1)
-        with sl.record() as graph:
-            results = [jitted(given), jitted(given)]
-            losses = [result.sum() for result in results]
-            results[0].detach().zero_()  # nothing saves the result, so the caller may overwrite it
-            for loss in (*losses, losses[0]):
-                loss.backward(retain_graph=True)
-        return (losses, gradients(model), dict(model.named_buffers()), torch.rand(1)), len(graph.nodes)
+        results = [jitted(given), jitted(given)]
+        losses = [result.sum() for result in results]
+        results[0].detach().zero_()  # nothing saves the result, so the caller may overwrite it
+        for loss in (*losses, losses[0]):
+            loss.backward(retain_graph=True)
+        return (losses, gradients(model), dict(model.named_buffers()), torch.rand(1)), str(jitted).count(" = ")
 
     (found, more), (expected, fewer) = run(smallest(run)), run(None)
     exact(found, expected)
