@@ -78,6 +78,10 @@ class Compiled:
             i for i, pair in enumerate(zip(trace.forward.inputs, program.inputs, strict=True)) if changed & {*pair}
         }
         self.written = sorted(written | trace.rewritten.keys())
+        # Autograd does not count batch norm's writes to its statistics, and saves those without needing them.
+        counted = {m for step in trace.forward.body if not _torch.undeclared_writes(step.op) for m in step.written}
+        uncounted = trace.forward.written() - counted
+        self._uncounted = {i for i in written if trace.forward.inputs[i] in uncounted}
         self.watched = self._holding(self._saved)  # the inputs and outputs that are also saved for backward
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -117,7 +121,8 @@ class Compiled:
             local = meta and call.made(LocalShards(meta, own, base and base.memory), i)
             tensors.append(wrap(local) if local else own[0].detach())
         for i in self.written:
-            torch.autograd.graph.increment_version(tensors[i])
+            if i not in self._uncounted:
+                torch.autograd.graph.increment_version(tensors[i])
             if isinstance(tensor := tensors[i], ShardedTensor):
                 record_write(call.wrote(current(tensor._local), i))
         return tensors[len(inputs) :], shards[at:]

@@ -321,6 +321,14 @@ def test_it_runs_without_gradients_and_updates_buffers(mode):
     assert not found.requires_grad
 
 
+def test_batch_norm_runs_twice_before_backward():
+    plain, x = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)), torch.randn(5, 4)
+    model = sl.shard_module(copy.deepcopy(plain), {"0.weight": "S1R"}, MESH)
+    for run in (sl.jit(model), plain):
+        (run(x) * run(x.flip(1))).sum().backward()
+    same((gradients(model), model.state_dict()), (gradients(plain), plain.state_dict()), atol=1e-4)
+
+
 def test_a_jitted_block_inside_a_checkpoint_and_inside_another():
     plain, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(5, 4, requires_grad=True)
     model = sl.shard_module(copy.deepcopy(plain), {"0.weight": "S1R"}, MESH)
