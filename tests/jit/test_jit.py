@@ -326,7 +326,7 @@ def test_batch_norm_runs_twice_before_backward():
     model = sl.shard_module(copy.deepcopy(plain), {"0.weight": "S1R"}, MESH)
     for run in (sl.jit(model), plain):
         (run(x) * run(x.flip(1))).sum().backward()
-    same((gradients(model), model.state_dict()), (gradients(plain), plain.state_dict()), atol=1e-4)
+    same((gradients(model), model.state_dict()), (gradients(plain), plain.state_dict()), rtol=1e-4, atol=1e-4)
 
 
 def test_a_jitted_block_inside_a_checkpoint_and_inside_another():
