@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib
+import importlib.util
 import inspect
 import sys
 import warnings
@@ -57,15 +57,14 @@ def from_config(config: Any) -> nn.Module:
 def _classes_of(config_class: type) -> Iterator[type]:
     import transformers
 
-    for mapping in [
-        *(getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS),
-        transformers.MODEL_MAPPING,
-    ]:
+    by_task = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS]
+    for mapping in [*by_task, transformers.MODEL_MAPPING]:
         found = mapping.get(config_class, ())
         yield from found if isinstance(found, tuple | list) else [found]
     # The configuration of one part of a model, or of a user's own model, is in no mapping. Its classes are beside it.
     name = config_class.__module__.replace("configuration_", "modeling_")
-    module = importlib.import_module(name) if name.startswith("transformers.models.") else sys.modules.get(name)
+    is_built_in = name.startswith("transformers.models.") and importlib.util.find_spec(name)
+    module = importlib.import_module(name) if is_built_in else sys.modules.get(name)
     classes = [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, nn.Module)] if module else []
     own = [x for x in classes if getattr(x, "config_class", None) is config_class and "PreTrained" not in x.__name__]
     yield from sorted(own, key=lambda x: "CausalLM" not in x.__name__)
@@ -81,13 +80,13 @@ def bare_copy(model: nn.Module) -> nn.Module:
         for name, table in vars(module).items():
             if name.endswith("_hooks") and isinstance(table, dict):
                 replaced[id(table)] = type(table)()
-    bare = copy.deepcopy(model, replaced)
-    for module in list(bare.modules()):
-        vars(module).pop("forward", None)
-        if is_transformers_model(module):
-            module.config._attn_implementation = "eager"
-        for name, child in list(module.named_children()):
-            setattr(module, name, _unwrapped(child))
+    bare: Any = copy.deepcopy(model, replaced)
+    for part in list(bare.modules()):
+        vars(part).pop("forward", None)
+        if is_transformers_model(part):
+            part.config._attn_implementation = "eager"
+        for name, child in list(part.named_children()):
+            setattr(part, name, _unwrapped(child))
     return bare.eval()
 
 

@@ -106,9 +106,9 @@ class Architecture:
             )
 
 
-def _vocabularies(model: nn.Module) -> Iterator[tuple[torch.Tensor, Width]]:
+def _vocabularies(model: Any) -> Iterator[tuple[torch.Tensor, Width]]:
     """The tables of tokens, and the layers that give each token's logit."""
-    for inner in filter(models.is_transformers_model, model.modules()):
+    for inner in [module for module in model.modules() if models.is_transformers_model(module)]:
         for getter, kind in [(inner.get_input_embeddings, nn.Embedding), (inner.get_output_embeddings, nn.Linear)]:
             try:
                 found = getter()

@@ -61,7 +61,7 @@ def find_widths(products: Sequence[Product], given: Mapping[str, Width]) -> dict
         is_free = all(widths.get(name, width) == width for name, width in last.items())
         if not any(map(is_in_block, last)) or not _make_a_wide_activation(reached, summed):
             continue
-        if all(_root(node) is _root(activation) for node in reached if node.has_inputs):
+        if is_new and all(_root(node) is _root(activation) for node in reached if node.has_inputs):
             continue  # one layer feeds the next directly, so each belongs to another pair
         if is_new and is_free and needed_whole.isdisjoint(reached):
             widths |= first | last
@@ -74,8 +74,8 @@ def find_widths(products: Sequence[Product], given: Mapping[str, Width]) -> dict
 def _make_a_wide_activation(reached: Mapping[Node, Width], size: int) -> bool:
     """Whether the weights that were reached give all `size` features, and those are not few beside their inputs."""
     matrices = [(node.shape, width.dim) for node, width in reached.items() if node.parameter and len(node.shape) > 1]
-    inputs = [n for shape, dim in matrices for d, n in enumerate(shape) if d != dim]
-    return sum(shape[dim] for shape, dim in matrices) >= size and NARROW * size > max(inputs)
+    sizes = [(shape[dim], max(shape[:dim] + shape[dim + 1 :])) for shape, dim in matrices]  # outputs and inputs
+    return sum(outputs for outputs, _ in sizes) >= size and NARROW * size > max(sizes)[1]
 
 
 def _parameters(reached: Mapping[Node, Width]) -> dict[str, Width]:
