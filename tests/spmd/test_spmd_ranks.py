@@ -108,6 +108,12 @@ def test_pretrained_models_are_loaded_and_saved():
 
 
 @four
+def test_fused_projections_with_few_key_heads():
+    if DEVICE == "cpu":
+        importlib.import_module("test_specs_for").on_real_ranks()
+
+
+@four
 def test_batches_of_each_ranks_own_rows_and_the_trainer():
     importlib.import_module("test_batches").on_real_ranks()
     if LONG and DEVICE == "cpu":
