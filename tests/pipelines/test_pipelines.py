@@ -8,7 +8,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import LONG
+from conftest import BRIEF, LONG
 from helpers import exact, gradients, same, whole
 from placement import DEVICE
 from torch import nn
@@ -410,7 +410,8 @@ def check_transformer(name, mesh, schedule, inputs="...", **options):
 @pytest.mark.parametrize(
     ("name", "axes", "schedule", "inputs"),
     [
-        ("smollm", "pp dp tp", "zero-bubble", "S{dp}S{tp}"),
+        pytest.param("smollm", "pp tp", "1f1b", "RS{tp}", marks=pytest.mark.skipif(BRIEF, reason="slow here")),
+        pytest.param("llama", "pp dp tp", "zero-bubble", "S{dp}S{tp}", marks=long),
         pytest.param("gpt2", "tp pp", "interleaved", "...", marks=long),
         pytest.param("t5", "pp", "interleaved", "...", marks=long),
         pytest.param("bert", "pp dp", "gpipe", "S{dp}R", marks=long),
@@ -438,10 +439,10 @@ def on_real_ranks():
     mesh = sl.Mesh((2, 2), ("pp", "tp"))
     with warnings.catch_warnings(action="error", category=UserWarning):
         check_training(mesh, "interleaved", foreach=True)
-        check_training(sl.Mesh((4, 1), ("pp", "tp")), "zero-bubble")
-        check_mistakes(mesh)
-        exact(dropout_step(mesh, True)[:3], dropout_step(sl.Mesh((2, 2), ("pp", "tp"), simulate=True), True)[:3])
         if LONG:
+            check_training(sl.Mesh((4, 1), ("pp", "tp")), "zero-bubble")
+            check_mistakes(mesh)
+            exact(dropout_step(mesh, True)[:3], dropout_step(sl.Mesh((2, 2), ("pp", "tp"), simulate=True), True)[:3])
             check_training(sl.Mesh((2, 2), ("tp", "pp")), "1f1b", {"*": "S{tp}..."})
             check_an_awkward_model(mesh)
             check_transformer("smollm", mesh, "gpipe", "RS{tp}")
