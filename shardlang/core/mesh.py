@@ -189,7 +189,7 @@ class Mesh:
 
 
 @attrs.frozen(init=False, repr=False)
-class MeshSlice(Mesh):
+class MeshSlice(Mesh):  # type: ignore[override]
     """A part of a mesh, as `Mesh.slice` gives it.
 
     All ranks of the parent run the ops on its tensors, and those outside it hold no shards. So tensors on different

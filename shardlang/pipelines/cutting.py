@@ -153,7 +153,7 @@ def _depth(first: Apply, second: Apply) -> int:
     return len(list(itertools.takewhile(lambda pair: pair[0] and pair[0] == pair[1], pairs)))
 
 
-def _backward_stages(steps: Sequence[Apply], forward: Mapping[Apply, int], count: int) -> dict[Apply, int]:
+def _backward_stages(steps: Sequence[Apply], forward: dict[Apply, int], count: int) -> dict[Apply, int]:
     """Autograd runs its nodes in the reverse of the order in which they were made, so the stages never go up."""
     made_on = {step.autograd_node: stage for step, stage in reversed(forward.items()) if step.autograd_node >= 0}
     found, stage = {}, max(forward.values(), default=count - 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 
@@ -70,16 +71,16 @@ class Gradients:
             layout = gradient_meta(tensor, tensor.dtype).layout  # type: ignore[arg-type]
         else:
             layout = getattr(tensor, "sharding", None) or Layout.whole(tensor.shape, slices.mesh, tensor.dtype)
-        layout, held = slices.within_a_slice(layout), {}
+        layout, held = slices.within_a_slice(layout), dict[int, torch.Tensor]()
         group = slices.spanning(givers)
         meta = dense_meta(layout.on(group).with_pending(slices.axes), tensor.device, slices.transport)
         for index in set(givers).intersection(slices.here):
             mesh = slices.meshes[index]
-            parts = [
+            parts: list[Any] = [
                 wrap(to_layout(term, layout.on(mesh), borrow=True))
                 for term in self._terms.pop((id(tensor), index)).values()
             ]
-            local = functools.reduce(torch.add, parts)._local  # type: ignore[attr-defined]
+            local = functools.reduce(torch.add, parts)._local
             held |= {
                 mesh.ranks[p]: shard.contiguous() for p, shard in zip(local.meta.positions, local.shards, strict=True)
             }

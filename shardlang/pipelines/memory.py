@@ -20,7 +20,7 @@ def resident(cut: Cut, schedule: Schedule, rank: int, hardware: Hardware) -> Mem
     read = {value for stage in stages for value in stage.inputs if value in state}
     terms = {value: stage.trace.grads[i] for stage in stages for i, value in stage.terms.items() if value in state}
     return MemoryUse(
-        parameters=sum(value.nbytes for value in read),  # type: ignore[union-attr]
+        parameters=sum(value.nbytes for value in read),
         gradients=sum(max(value.nbytes, term.nbytes) for value, term in terms.items()),
         optimizer_state=sum(round(updated(cut, value).nbytes * hardware.optimizer_states) for value in terms),
         activations=schedule.microbatches * sum(value.nbytes for value in cut.batch),

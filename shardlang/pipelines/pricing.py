@@ -86,7 +86,7 @@ class PipelinePrice(Solution):
         schedule, (title, *specs) = self.schedule, Solution.__repr__(self).splitlines()
         axes = ",".join(map(self.mesh.label, self.axis))
         how = f'"{schedule.name}" over {axes}, {schedule.microbatches} micro-batches'
-        rows = [("", "stage", "forward", "backward", "peak", "from")]
+        rows: list[tuple[str, ...]] = [("", "stage", "forward", "backward", "peak", "from")]
         for i, stage in enumerate(self.stages):
             times = map(format_seconds, (stage.forward_seconds, stage.backward_seconds))
             rows.append(("", str(i), *times, format_bytes(stage.peak), "".join(stage.modules[:1])))
@@ -142,7 +142,7 @@ def _priced(
     **sharding: Any,
 ) -> PipelinePrice:
     batch, hardware = named_inputs(args, dict(kwargs or {})), hardware or given.hardware or Hardware()
-    named = {name: x.spec for name, x in batch.items() if isinstance(x, ShardedTensor)}
+    named: dict[str, Any] = {name: x.spec for name, x in batch.items() if isinstance(x, ShardedTensor)}
     named |= given.inputs | dict(checked(inputs or {}, batch, "input"))
     sharding = {name: value for name, value in sharding.items() if value is not None}
     given = attrs.evolve(given, inputs=named, memory=given.memory if memory is None else read_bytes(memory), **sharding)
@@ -159,7 +159,7 @@ def _priced(
         )
     budget = Constraints(memory=given.memory, hardware=hardware, over_budget=None if memory is None else refuse)
     clock = _Clock(slices, chosen.schedule, [cuts[size] for size in rows.sizes], budget, training)
-    fields = {field.alias: getattr(given, field.name) for field in attrs.fields(Solution)}
+    fields: dict[Any, Any] = {field.alias: getattr(given, field.name) for field in attrs.fields(Solution)}
     fields |= {"estimate": clock.estimate, "graph": clock.graph, "gap": None, "nodes": None}
     prices = tuple(map(clock.stage_price, range(chosen.schedule.stages), chosen.modules))
     return PipelinePrice(

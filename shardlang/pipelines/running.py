@@ -49,12 +49,14 @@ class Run:
         self.copies: dict[tuple[int, int], torch.Tensor] = {}  # by tensor and slice, of what that slice does not hold
         self.written: dict[torch.Tensor, int] = {}  # the tensors that outlive the step, and the slice that writes
         givers: dict[torch.Tensor, set[int]] = collections.defaultdict(set)
+        uses: dict[tuple[int, int], torch.Tensor] = {}
         for tensors, own in zip(inputs, self.plans, strict=True):
-            for value, index in own.uses:
-                self._bring(tensors[value], index)
+            uses |= {(id(tensors[value]), index): tensors[value] for value, index in own.uses}
             for value, index in own.terms:
                 givers[tensors[value]].add(index)
             self.written |= {tensors[value]: index for value, index in own.written}
+        for (_, index), tensor in uses.items():
+            self._bring(tensor, index)
         self.gradients = Gradients(slices, givers)
         self.results: dict[tuple[int, int], LocalShards] = {}  # by output and micro-batch
         self.made: dict[Value, LocalShards] = {}  # by the latest action, for the messages that follow it
@@ -80,7 +82,7 @@ class Run:
 
     def _bring(self, tensor: torch.Tensor, index: int) -> None:
         """A stage that reads another's weight gets a copy for the length of the step."""
-        if not self.slices.holds(tensor, index) and (id(tensor), index) not in self.copies:
+        if not self.slices.holds(tensor, index):
             meta = self.slices.meta_on(self.slices.describe(tensor), index)
             target = dense_meta(meta.layout, meta.device, meta.transport, meta.stride)
             self.copies[id(tensor), index] = redistribute(tensor.detach(), target)

@@ -53,11 +53,20 @@ class Span(NamedTuple):
     end: float
 
 
+def read_name(name: str) -> str:
+    """A schedule's name, in any case and with any separators."""
+    known = {known.replace("-", ""): known for known in NAMES}
+    key = "".join(filter(str.isalnum, name)).lower() if isinstance(name, str) else None
+    if key not in known:
+        raise ShardingError(f"there is no schedule {name!r}: use one of {', '.join(map(repr, NAMES))}")
+    return known[key]
+
+
 @attrs.frozen
 class Schedule:
     """The order of a pipeline's passes on each of `ranks`. Only "interleaved" has several `chunks` a rank."""
 
-    name: str = attrs.field(converter=lambda name: read_name(name))
+    name: str = attrs.field(converter=read_name)
     ranks: int
     microbatches: int
     chunks: int = attrs.Factory(lambda self: 2 if self.name == "interleaved" else 1, takes_self=True)
@@ -179,12 +188,3 @@ def even_parts(total: int, count: int) -> list[range]:
     size, extra = divmod(total, count)
     ends = [i * size + min(i, extra) for i in range(count + 1)]
     return list(itertools.starmap(range, itertools.pairwise(ends)))
-
-
-def read_name(name: str) -> str:
-    """A schedule's name, in any case and with any separators."""
-    known = {known.replace("-", ""): known for known in NAMES}
-    key = "".join(filter(str.isalnum, name)).lower() if isinstance(name, str) else None
-    if key not in known:
-        raise ShardingError(f"there is no schedule {name!r}: use one of {', '.join(map(repr, NAMES))}")
-    return known[key]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -31,7 +32,7 @@ class Slices:
 
     @staticmethod
     def of(mesh: Mesh, axis: Axes, transport: Transport) -> Slices:
-        given = list(axis) if isinstance(axis, tuple | list) else [axis]
+        given: list[Any] = list(axis) if isinstance(axis, tuple | list) else [axis]
         axes = tuple(map(mesh.axis_number, given))
         if not axes or len(set(axes)) < len(axes):
             raise ShardingError(f"axis={axis!r} must name the mesh axis of the stages, or several, each once")
@@ -82,7 +83,7 @@ class Slices:
         return meta.with_layout(self.within_a_slice(meta.layout).on(self.traced_on)).on(NO_DATA)
 
     def within_a_slice(self, layout: Layout) -> Layout:
-        return layout.reduced().without(self.axes)
+        return _without(layout, self.axes)
 
     def holds(self, tensor: torch.Tensor, index: int) -> bool:
         """Whether a slice has all of a tensor already."""
@@ -113,3 +114,8 @@ class Slices:
         placed = self.meta_on(meta, index)
         copies = 1 if isinstance(meta, TensorMeta) else len(placed.positions)
         return LocalShards(placed, [*shards, *(shard.clone() for shard in shards for _ in range(copies - 1))])
+
+
+@functools.lru_cache(maxsize=4096)
+def _without(layout: Layout, axes: tuple[int, ...]) -> Layout:
+    return layout.reduced().without(axes)

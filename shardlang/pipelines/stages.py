@@ -17,7 +17,6 @@ from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.planner import Planner
 from shardlang.pipelines import memory
 from shardlang.pipelines.cutting import Cut
-from shardlang.pipelines.programs import dense
 from shardlang.pipelines.schedules import Pass, Schedule
 from shardlang.plans.steps import Plan
 
@@ -26,7 +25,7 @@ def lower(cut: Cut, index: int, schedule: Schedule, budget: Constraints) -> dict
     """The program of each pass. A stage that no gradient reaches has only forward."""
     stage = cut.stages[index]
     sent = {value for (sender, _), values in cut.crossing.items() if sender == index for value in values}
-    layouts = {i: dense(v).layout for i, v in enumerate(stage.outputs) if v and v in sent and v.is_sharded}
+    layouts = {i: v.meta.layout.reduced() for i, v in enumerate(stage.outputs) if v and v in sent and v.is_sharded}
 
     def passes(step: Sequence[Lowered]) -> list[Lowered]:
         if not (step[1:] and schedule.splits_backward):

@@ -31,13 +31,15 @@ def across_slices(op: Any, args: tuple, kwargs: dict, operands: Sequence[Any]) -
         return None
     if len(meshes) == 1 and all(isinstance(target, ShardedTensor) for target in _written(op, args, kwargs)):
         return None
-    run = _by_slice if is_listwise(op) and len(meshes) > 1 else _on_one_mesh
-    return lambda args, kwargs, operands, scalars: run(op, args, kwargs)
+    if is_listwise(op) and len(_groups(args, kwargs)) > 1:
+        return _by_slice(op, args, kwargs)
+    return lambda args, kwargs, operands, scalars: _on_one_mesh(op, args, kwargs)
 
 
 def on_mesh(tensors: Sequence[Any], mesh: Mesh) -> list[Any]:
     """The tensors on `mesh`, only to be read. Those from one slice share messages, and plain ones stay plain."""
-    results, by_source = list(tensors), collections.defaultdict(dict)
+    results = list(tensors)
+    by_source: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
     for i, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and tensor.mesh != mesh:
             local = current(tensor._local)
@@ -83,20 +85,38 @@ def _on_one_mesh(op: Any, args: Sequence[Any], kwargs: dict) -> Any:
     return substitute(result, torch.Tensor, lambda tensor: originals.get(id(tensor), tensor))
 
 
-def _by_slice(op: Any, args: Sequence[Any], kwargs: dict) -> Any:
-    """The i-th entries of all lists go with the first sharded tensor among them."""
+def _groups(args: Sequence[Any], kwargs: dict) -> list[list[int]]:
+    """The places in an op's lists, by the mesh of the first sharded tensor at each."""
     lists = [given for given in (*args, *kwargs.values()) if isinstance(given, list | tuple) and given]
     groups: dict[Mesh | None, list[int]] = collections.defaultdict(list)
     for i, column in enumerate(zip(*lists, strict=True)):
         groups[next((x.mesh for x in column if isinstance(x, ShardedTensor)), None)].append(i)
-    results: dict[int, Any] = {}
-    for mesh, places in groups.items():
-        part = functools.partial(_entries, places)
-        own_args, own_kwargs = list(map(part, args)), {name: part(given) for name, given in kwargs.items()}
-        made = _on_one_mesh(op, own_args, own_kwargs) if mesh else op(*own_args, **own_kwargs)
-        results.update(zip(places, made or (), strict=False))
-    return [results[i] for i in sorted(results)] or None
+    return list(groups.values())
 
 
-def _entries(places: list[int], given: Any) -> Any:
-    return [given[i] for i in places] if isinstance(given, list | tuple) and given else given
+def _by_slice(op: Any, args: Sequence[Any], kwargs: dict) -> Decision:
+    parts = []
+    for places in _groups(args, kwargs):
+        is_sharded = bool(leaves_of(_entries(places, args, kwargs), ShardedTensor))
+        parts.append((places, functools.partial(_dispatched, op) if is_sharded else op))
+
+    def decision(args: tuple, kwargs: dict, operands: list[Any], scalars: list[Any]) -> Any:
+        results: dict[int, Any] = {}
+        for places, run in parts:
+            own_args, own_kwargs = _entries(places, args, kwargs)
+            results.update(zip(places, run(*own_args, **own_kwargs) or (), strict=False))
+        return [results[i] for i in sorted(results)] or None
+
+    return decision
+
+
+def _dispatched(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """As `op(*args, **kwargs)`, without the way through PyTorch's dispatcher."""
+    return ShardedTensor.__torch_dispatch__(op, (), args, kwargs)
+
+
+def _entries(places: list[int], args: Sequence[Any], kwargs: dict) -> tuple[tuple, dict]:
+    def part(given: Any) -> Any:
+        return [given[i] for i in places] if isinstance(given, list | tuple) and given else given
+
+    return tuple(map(part, args)), {name: part(given) for name, given in kwargs.items()}
