@@ -14,7 +14,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="cuda needs a GPU for each real rank")
     parser.add_argument("--quick", action="store_true", help="tiny sizes for llama and decode, to see that they run")
     parser.add_argument("--profile", action="store_true", help="show where the time of llama, decode and dispatch goes")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases of llama whose titles have this text")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases of llama or pipeline with this text")
     parser.add_argument("--rounds", type=float, default=1, help="multiplies the number of timed rounds")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

@@ -445,4 +445,10 @@ def on_real_ranks():
             exact(dropout_step(mesh, True)[:3], dropout_step(sl.Mesh((2, 2), ("pp", "tp"), simulate=True), True)[:3])
             check_training(sl.Mesh((2, 2), ("tp", "pp")), "1f1b", {"*": "S{tp}..."})
             check_an_awkward_model(mesh)
+            with pytest.raises(sl.ShardingError, match="the smallest budget"):
+                piped(Tiny(), mesh, memory=100)(*tokens())
+            step = piped(Tiny(), mesh)
+            with pytest.raises(sl.ShardingError, match="the ranks disagree"):
+                step(*tokens(6 + (sl.rank() == 3), 9))
+            torch.manual_seed(0)
             check_transformer("smollm", mesh, "gpipe", "RS{tp}")
