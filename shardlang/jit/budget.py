@@ -20,6 +20,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
+import torch
+
+from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.graph.program import Apply, Compute, Instruction, Program, Reshard, Value
@@ -34,6 +37,8 @@ NOTHING: Choice = frozenset()
 CUTTINGS = 3  # ways to cut forward into segments that are tried before a budget is refused
 HOPELESS = 1.25  # times the budget: another cutting will not bring such a peak within it
 SHALLOW = 400  # producers, which is about eight transformer blocks
+WORTH_FUSING = 16 << 20  # saved bytes. With fewer, a step is bound by its calls and not by memory.
+_FUSIBLE = ("_to_copy", "clone", "cat", "mean", "sum", "native_layer_norm", "_fused_rms_norm")
 _ONE_RANK = Mesh(1)
 
 
@@ -75,6 +80,20 @@ def cheapest_within(
     return lowest
 
 
+def cheap_when_fused(recomputation: Recomputation, backward: Program, hardware: Hardware) -> Choice:
+    """What saves the most memory among pointwise ops and norms, which a compiler runs inside backward's own kernels."""
+    if sum(memory.nbytes for memory in recomputation.saved.keys() - recomputation.callers) < WORTH_FUSING:
+        return NOTHING
+    graph = _Graph(recomputation, backward, hardware, only_fusible=True)
+    return _Series(graph, graph.cuttings()[0]).choice(None)
+
+
+def _is_fusible(step: Instruction) -> bool:
+    op = step.op if isinstance(step, Apply) else step.task.op if isinstance(step, Compute) else None
+    name = _torch.aten_name(op)
+    return bool(name) and (torch.Tag.pointwise in op.tags or name in _FUSIBLE)  # type: ignore[union-attr]
+
+
 class _Tensor(NamedTuple):
     """Memory that a segment makes or reads."""
 
@@ -99,8 +118,10 @@ class _Option(NamedTuple):
 class _Graph:
     """Forward's producers, with what each costs to run again, and what its results cost to save."""
 
-    def __init__(self, recomputation: Recomputation, backward: Program, hardware: Hardware) -> None:
-        self._recomputation, self._hardware = recomputation, hardware
+    def __init__(
+        self, recomputation: Recomputation, backward: Program, hardware: Hardware, only_fusible: bool = False
+    ) -> None:
+        self._recomputation, self._hardware, self._only_fusible = recomputation, hardware, only_fusible
         self._moved_anyway = set(recomputation.repeated_moves(backward).values())
         self._order = _in_order_of_use(recomputation)
         self._last_read = {memory: place for place, producer in enumerate(self._order) for memory in producer.reads}
@@ -125,7 +146,7 @@ class _Graph:
         tensors: dict[Value, _Tensor] = {}
         for number, producer in enumerate(producers):
             is_read_later = any(self._last_read.get(memory, 0) >= places.stop for memory in producer.makes)
-            maker = number if producer.is_repeatable and not is_read_later else None
+            maker = number if self._may_repeat(producer) and not is_read_later else None
             for memory in producer.makes:
                 is_needed = memory in recomputation.saved and maker is not None
                 tensors[memory] = _Tensor(self._added_bytes(memory, maker is None), maker, is_needed)
@@ -134,6 +155,11 @@ class _Graph:
         numbers = {memory: number for number, memory in enumerate(tensors)}
         rows = ((self._picoseconds(p), tuple(numbers[memory] for memory in p.reads)) for p in producers)
         return _Segment(tuple(tensors.values()), tuple(rows))
+
+    def _may_repeat(self, producer: Producer) -> bool:
+        if self._only_fusible and not all(_is_fusible(step) or step in self._moved_anyway for step in producer.steps):
+            return False
+        return producer.is_repeatable
 
     def _added_bytes(self, memory: Value, stays_saved: bool) -> int | None:
         recomputation = self._recomputation

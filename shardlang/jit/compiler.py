@@ -35,6 +35,7 @@ class Compiler:
 
     def __init__(self, backend: Any, cuda_graph: bool) -> None:
         self._backend, self._graphs = backend, Graphs() if cuda_graph else None
+        self.fuses = backend is not None
         self._compiled: dict[Hashable, Function] = {}
         self._kernels: dict[Hashable, bool] = {}
 

@@ -55,6 +55,7 @@ class Constraints:
     # Is told why a budget cannot be met. Unless it raises, the step then takes as little memory as it can.
     over_budget: Callable[[str], object] | None = refuse
     unused: frozenset[int] = frozenset()  # the outputs that need not be made
+    fuses: bool = False  # whether a compiler will fuse its ops. Without a budget, the cheapest are then recomputed.
     # For a pipeline's stage: all outputs get gradients, and this gives the peak of its forward and backward programs.
     stage_peak: Callable[[Sequence[Lowered]], int] | None = None
 

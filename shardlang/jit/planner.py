@@ -14,7 +14,7 @@ import attrs
 from shardlang.core.text import format_bytes
 from shardlang.graph.memory import MemoryUse, memory_over_step
 from shardlang.graph.program import Program, Value
-from shardlang.jit.budget import NOTHING, Choice, cheapest_within
+from shardlang.jit.budget import NOTHING, Choice, cheap_when_fused, cheapest_within
 from shardlang.jit.chunked_loss import NotWorthChunking
 from shardlang.jit.lookahead import Lookahead
 from shardlang.jit.loss_regions import with_chunked_losses
@@ -46,7 +46,10 @@ class Planner:
             if peak > budget and constraints.over_budget is not None:
                 constraints.over_budget(self._refusal(budget, peak))
             budget = max(budget, peak)
-        if budget is not None or has_large_weights(forward):
+        elif constraints.fuses and trace.trained:
+            backward = self._lookahead.usual_step()[1].program
+            self._chosen = cheap_when_fused(self._recomputation, backward, constraints.hardware)
+        if budget is not None or self._chosen or has_large_weights(forward):
             stages = self._step_with(self._chosen)
             self._prefetch = self._choose_prefetch(stages, budget)
             forward = stages[0]

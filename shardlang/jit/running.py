@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang import _torch
@@ -66,6 +67,7 @@ class Compiled:
         self, trace: Trace, constraints: Constraints, compiler: Any, metas: Sequence[AbstractValue] | None = None
     ) -> None:
         self.trace, self._compiler = trace, compiler
+        constraints = attrs.evolve(constraints, fuses=compiler is not None and compiler.fuses)
         self._planner = Planner(trace, metas or [value.meta for value in trace.forward.inputs], constraints)
         self.forward = _Stage(self._planner.forward, compiler)
         self.backwards: dict[Any, tuple[_Stage, list[int]]] = {}

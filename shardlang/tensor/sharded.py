@@ -199,6 +199,15 @@ class ShardedTensor(torch.Tensor):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
+def _may_take_data_of(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+    """`plain.data = sharded` would leave a tensor without memory, whose first use ends the process."""
+    if isinstance(source, ShardedTensor) and not isinstance(tensor, ShardedTensor):
+        return False
+    return _torch.composite(_SHALLOW_COPY)(tensor, source)
+
+
+_SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
+_KERNEL = _torch.intercept_for_subclasses(_SHALLOW_COPY, _may_take_data_of)
 _torch.allow_foreach(ShardedTensor)
 
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import shardlang as sl
-from shardlang.jit import cuda_graphs, regions
+from shardlang.jit import budget, cuda_graphs, regions
 
 pytestmark = pytest.mark.filterwarnings("error::shardlang.FallbackWarning")
 MESH = sl.Mesh((2, 2))
@@ -117,6 +117,12 @@ def test_repeated_blocks_compile_once():
         compiled_step(blocks(n), {"*.0.weight": "S0R", "*.0.bias": "S0", "*.3.weight": "RS0"}, "RRR") for n in (3, 4)
     )
     assert len(few.graphs) == len(many.graphs) and many.runs > few.runs
+
+
+def test_pointwise_ops_are_recomputed_and_products_are_not(monkeypatch):
+    monkeypatch.setattr(budget, "WORTH_FUSING", 0)
+    forward, backward = (graph.code for graph in compiled_step(blocks(1), {}, "S0RR").graphs)
+    assert "gelu.default" in backward and "addmm" in forward and "addmm" not in backward
 
 
 def test_a_long_stretch_is_cut_into_its_blocks(monkeypatch):

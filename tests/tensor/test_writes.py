@@ -128,3 +128,10 @@ def test_a_write_to_one_entry_of_an_expanded_dimension_reaches_them_all(view):
     for expanded in found:
         view(expanded).add_(10)
     exact(*found)
+
+
+def test_a_plain_tensor_cannot_take_the_data_of_a_sharded_one():
+    plain = torch.zeros(4)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        plain.data = sl.ones((4,), "S0", sl.Mesh(2))
+    assert plain.sum() == 0
