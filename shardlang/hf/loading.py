@@ -26,7 +26,7 @@ from shardlang.core.spec import Spec
 from shardlang.core.text import some_of
 from shardlang.hf import unloaded, weights
 from shardlang.hf.seeds import first_ranks_random_numbers
-from shardlang.nn.modules import named_tensors, shard_module
+from shardlang.nn.modules import axis_numbers, named_tensors, shard_module
 from shardlang.recipes import Axis
 from shardlang.runtime import job
 from shardlang.runtime.distributed import Distributed
@@ -57,6 +57,8 @@ def from_pretrained(
     is_real = isinstance(job.transport_for(mesh), Distributed)
     if specs is not None and (tensor is not None or experts is not None):
         raise ShardingError("give either specs, or the tensor and experts axes from which they are made")
+    for option, axes in {"tensor": tensor, "fully_sharded": fully_sharded, "experts": experts}.items():
+        axis_numbers(() if axes is None else axes, mesh, option)
     BACKGROUND_SAVES.wait()
     wants_info = kwargs.pop("output_loading_info", False)
     ranks = coordinator_of(sorted(mesh.ranks) if is_real else [job.rank()], f"load a pretrained model on {mesh!r}")

@@ -19,6 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 
 from shardlang.core.errors import ShardingError
+from shardlang.interop.hub_models import path_or_hub_name
 
 _REPLACING = threading.Lock()
 _PLACED_BY_MESH = "the mesh and the specs place the weights"
@@ -83,7 +84,6 @@ def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
 
 
 def _checked_name(name: Any) -> str | None:
-    """The hub is not asked about what can only be a path."""
     if name is None:
         return None
     if not isinstance(name, str | os.PathLike):
@@ -91,16 +91,9 @@ def _checked_name(name: Any) -> str | None:
             f"from_pretrained takes a model's name or folder, not a {type(name).__name__}: "
             "for a model that is in memory, call shard_module"
         )
-    text = os.path.expanduser(name)
-    if os.path.isfile(text):
+    if os.path.isfile(text := os.path.expanduser(name)):
         raise ShardingError(f"{text} is a file: give the model's folder, {Path(text).absolute().parent}")
-    if os.path.isdir(text):
-        return text
-    if isinstance(name, os.PathLike) or text.startswith((".", os.sep)) or text.endswith("/") or text.count("/") > 1:
-        raise ShardingError(
-            f'the folder {Path(text).absolute()} does not exist: give one that does, or a name such as "org/model"'
-        )
-    return text
+    return path_or_hub_name(name)
 
 
 def _cause(error: Exception, cls: Any) -> str:

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardlang.core.errors import ShardingError
+
+
+def path_or_hub_name(name: str | os.PathLike[str]) -> str:
+    """The hub is not asked about what can only be a path."""
+    text = os.path.expanduser(name)
+    is_path = (
+        isinstance(name, os.PathLike) or text.startswith((".", os.sep)) or text.endswith("/") or text.count("/") > 1
+    )
+    if is_path and not os.path.exists(text):
+        raise ShardingError(
+            f'the folder {os.path.abspath(text)} does not exist: give one that does, or a name such as "org/model"'
+        )
+    return text
 
 
 def meta_model(name: str, dtype: torch.dtype | None) -> nn.Module:
@@ -20,7 +34,7 @@ def meta_model(name: str, dtype: torch.dtype | None) -> nn.Module:
         ) from error
     transformers.logging.set_verbosity_error()
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(path_or_hub_name(name), trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or ["?"])[0], None)
         with torch.device("meta"):
             if kind:

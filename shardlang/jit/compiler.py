@@ -20,6 +20,7 @@ from shardlang.rules.call import Call, dense_stride, substitute
 from shardlang.tensor import checks
 from shardlang.tensor.actions import Argument
 from shardlang.tensor.random_keys import is_random
+from shardlang.tensor.replicas import deterministically
 
 Function = Callable[..., Sequence[Any]]
 
@@ -107,6 +108,7 @@ def _is_pure_arithmetic(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _is_traceable(step: Compute) -> bool:
+    """A graph would not keep the request for a deterministic kernel, without which replicas drift apart."""
     mesh = next(value.meta.layout.mesh for value in step.makes + step.reads if value.is_sharded)
     positions = checks.transport(mesh).positions(mesh)
     for position in positions:
@@ -114,7 +116,7 @@ def _is_traceable(step: Compute) -> bool:
         if isinstance(call.fn, _torch.OpOverload):
             if not _is_pure_arithmetic(*call):
                 return False
-        elif not _has_aten_graph(step, mesh, position):
+        elif call.fn is deterministically or not _has_aten_graph(step, mesh, position):
             return False
     return bool(positions)
 

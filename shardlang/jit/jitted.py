@@ -101,7 +101,7 @@ class Jitted:
             return self._eagerly(reason, args, kwargs)
         if _torch.in_forward_mode():
             return self._eagerly("forward-mode differentiation is on", args, kwargs)
-        key = (skeleton, _modes(), transformed)
+        key = (skeleton, current_modes(), transformed)
         found = self._find(given, key, (args, kwargs))
         if found is None and self._admission and not self._admission.admits(skeleton, given):
             return self._fn(*args, **kwargs)
@@ -289,7 +289,7 @@ def _warn_of_eager(reason: str) -> None:
     warnings.warn(text, FallbackWarning, stacklevel=4)
 
 
-def _modes() -> tuple:
+def current_modes() -> tuple:
     casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in autocast_kinds()]
     return torch.is_grad_enabled(), torch.get_default_dtype(), casts, TABLE.revision, _torch.global_module_hooks()
 

@@ -41,7 +41,7 @@ def guard_of(tensor: torch.Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
 
 
-class _Stage:
+class ReadyProgram:
     """One program, ready to run."""
 
     def __init__(self, lowered: Lowered, compiler: Any, inputs: Sequence[Value] = ()) -> None:
@@ -69,8 +69,8 @@ class Compiled:
         self.trace, self._compiler = trace, compiler
         constraints = attrs.evolve(constraints, fuses=compiler is not None and compiler.fuses)
         self._planner = Planner(trace, metas or [value.meta for value in trace.forward.inputs], constraints)
-        self.forward = _Stage(self._planner.forward, compiler)
-        self.backwards: dict[Any, tuple[_Stage, list[int]]] = {}
+        self.forward = ReadyProgram(self._planner.forward, compiler)
+        self.backwards: dict[Any, tuple[ReadyProgram, list[int]]] = {}
         program, count = self.forward.program, len(trace.forward.outputs)
         self._memories = [value.memory for value in program.inputs + program.outputs[:count]]
         self._saved = [value.memory for value in program.outputs[count:]]
@@ -129,12 +129,12 @@ class Compiled:
                 record_write(call.wrote(current(tensor._local), i))
         return tensors[len(inputs) :], shards[at:]
 
-    def backward_for(self, tangents: Sequence[Any], retained: tuple[int, ...]) -> tuple[_Stage, list[int]]:
+    def backward_for(self, tangents: Sequence[Any], retained: tuple[int, ...]) -> tuple[ReadyProgram, list[int]]:
         """The program, and the inputs and outputs whose memory it reads."""
         key = (retained, *[tangent if tangent is None else guard_of(tangent) for tangent in tangents])
         if key not in self.backwards:
             metas = {i: abstract_value(tangent) for i, tangent in enumerate(tangents) if tangent is not None}
-            stage = _Stage(self._planner.backward(metas, retained), self._compiler, self.forward.program.inputs)
+            stage = ReadyProgram(self._planner.backward(metas, retained), self._compiler, self.forward.program.inputs)
             pairs = zip(self._saved, stage.program.inputs, strict=False)
             self.backwards[key] = stage, self._holding([saved for saved, value in pairs if value in stage.read])
         return self.backwards[key]

@@ -240,7 +240,7 @@ def _gather_in_buckets(pairs: list[tuple[ShardedTensor, ShardedTensor]]) -> None
         filled += nbytes
     ahead: Callable[[], Any] = tuple
     for bucket in filter(None, [*small, *large]):
-        wait = _gather_parameters(*map(list, zip(*bucket, strict=True)))
+        wait = _gather_parameters([part for part, _ in bucket], [parameter._local for _, parameter in bucket])
         ahead()
         ahead = wait
     ahead()
@@ -249,9 +249,10 @@ def _gather_in_buckets(pairs: list[tuple[ShardedTensor, ShardedTensor]]) -> None
 
 
 @primitive
-def _gather_parameters(slices: list[ShardedTensor], parameters: list[ShardedTensor]) -> Callable[[], Any]:
-    pairs = zip(slices, parameters, strict=True)
-    return start([(part._local, plan(part.sharding, p.sharding), p._local) for part, p in pairs], explicit=True)
+def _gather_parameters(slices: list[ShardedTensor], wholes: list[LocalShards]) -> Callable[[], Any]:
+    """The `wholes` are no operands: until this has written to them, their replicas differ."""
+    pairs = zip(slices, wholes, strict=True)
+    return start([(part._local, plan(part.sharding, whole.meta.layout), whole) for part, whole in pairs], explicit=True)
 
 
 def _keys(container: Any) -> Any:

@@ -17,7 +17,7 @@ from shardlang.core.text import aligned, format_bytes, read_bytes
 from shardlang.graph.program import Value
 from shardlang.jit import trees
 from shardlang.jit.compiler import compiler_for
-from shardlang.jit.jitted import MAX_CACHED, _modes
+from shardlang.jit.jitted import MAX_CACHED, current_modes
 from shardlang.jit.running import guard_of
 from shardlang.nn.modules import Axes, first_matches, named_tensors, shard_module, tied_names
 from shardlang.pipelines import losses
@@ -165,7 +165,7 @@ class Pipeline:
         self._check_same_batch(batch, wants_outputs)
         rows = Rows.of(batch, self.schedule.microbatches)
         parts = [[rows.take(tensor, i) for tensor in batch] for i in range(len(rows.parts))]
-        key = (skeleton, places, [(guard_of(x), x.requires_grad) for x in batch], _modes(), wants_outputs)
+        key = (skeleton, places, [(guard_of(x), x.requires_grad) for x in batch], current_modes(), wants_outputs)
         found = next(filter(None, (_inputs(plan, batch, parts) for own, plan in self._plans if own == key)), None)
         if found is None:
             plan = plan_step(setup, (skeleton, places), batch, parts, rows, wants_outputs)

@@ -16,7 +16,7 @@ from shardlang.graph.evaluator import without_collection
 from shardlang.graph.program import Apply, Value
 from shardlang.jit import trees
 from shardlang.jit.lowering import Constraints
-from shardlang.jit.running import _Stage, guard_of
+from shardlang.jit.running import ReadyProgram, guard_of
 from shardlang.jit.simplify import simplify
 from shardlang.jit.tracing import Trace, first_difference, trace
 from shardlang.nn.modules import named_tensors
@@ -137,7 +137,7 @@ class MicrobatchPlan:
     call: TracedCall
     totals: Sequence[Total]
     cut: Cut
-    programs: dict[tuple[Pass, int], _Stage]  # by pass and stage, for this process's slices
+    programs: dict[tuple[Pass, int], ReadyProgram]  # by pass and stage, for this process's slices
     # Inputs of the trace, each with a slice that reads it, gives a term of its gradient, or writes to it.
     uses: Sequence[tuple[Value, int]]
     terms: Sequence[tuple[Value, int]]
@@ -222,18 +222,18 @@ def _plan(
     )
 
 
-def _programs(setup: Setup, made: Cut) -> dict[tuple[Pass, int], _Stage]:
+def _programs(setup: Setup, made: Cut) -> dict[tuple[Pass, int], ReadyProgram]:
     programs, budget = {}, Constraints(memory=setup.memory)
     for index, stage in enumerate(made.stages):
         if (rank := setup.slices.of_stage(index)) in setup.slices.here:
             for kind, lowered in stages.lower(made, index, setup.partition.schedule, budget).items():
-                program = programs[kind, index] = _Stage(lowered, setup.compiler, stage.trace.forward.inputs)
+                program = programs[kind, index] = ReadyProgram(lowered, setup.compiler, stage.trace.forward.inputs)
                 for node in program.nodes:
                     stages.move_to(node, setup.slices.meshes[rank])
     return programs
 
 
-def _within_budget_on_every_rank(setup: Setup, made: Cut) -> dict[tuple[Pass, int], _Stage]:
+def _within_budget_on_every_rank(setup: Setup, made: Cut) -> dict[tuple[Pass, int], ReadyProgram]:
     """Only a stage's own ranks find that it does not fit."""
     programs, problem = {}, ""
     try:

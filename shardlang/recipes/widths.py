@@ -101,7 +101,10 @@ def _follow(start: Node, dim: int, size: int, taken: Mapping[str, Width]) -> dic
     raise _Blocked
 
 
-def _reach(start: Node, first: Width, taken: Mapping[str, Width]) -> dict[Node, Width]:
+def _reach(
+    start: Node, first: Width, taken: Mapping[str, Width], passed_over: frozenset[tuple[Node, Width]] = frozenset()
+) -> dict[Node, Width]:
+    """Two parts of a fused projection may each suit another factor of it. The longer part's is then `passed_over`."""
     reached: dict[Node, Width] = {}
     uneven: list[tuple[Node, int, int]] = []
     waiting = [(start, first)]
@@ -109,13 +112,17 @@ def _reach(start: Node, first: Width, taken: Mapping[str, Width]) -> dict[Node, 
         node, width = waiting.pop()
         if not node.has_weights or reached.get(node) == width:
             continue
+        if (other := reached.get(node)) and other.dim == width.dim and other.outer != width.outer:
+            longer = node, min(other, width, key=lambda factor: factor.outer)
+            if longer not in passed_over:
+                return _reach(start, first, taken, passed_over | {longer})
         if node.is_block_input or node in reached or node.shape[width.dim] % (width.outer * width.size):
             raise _Blocked
         _check_agrees(width, taken.get(node.parameter or ""))
         reached[node] = width
         for link in node.links:
             for source, own in _sources(link, node, width):
-                if own is None:
+                if own is None or ((source, own) in passed_over and _can_exchange(link)):
                     uneven.append((source, width.dim, width.inner(node.shape)))
                 else:
                     waiting.append((source, own))
@@ -142,7 +149,7 @@ def _sources(link: Link, result: Node, width: Width) -> Iterator[tuple[Node, Wid
     """
     if link.binding is None:
         raise _Blocked
-    sizes, can_exchange = link.binding.sizes, link.binding.rule.instead is not None
+    sizes, can_exchange = link.binding.sizes, _can_exchange(link)
     index, outer = _index_at(link.dims[width.dim], sizes, width.outer)
     if index is None or index not in link.binding.free or index in link.binding.rule.stretched:
         if not can_exchange:
@@ -157,6 +164,11 @@ def _sources(link: Link, result: Node, width: Width) -> Iterator[tuple[Node, Wid
                 before = math.prod(sizes[other] for other in indices[: indices.index(index)])
                 is_longer_part = can_exchange and before > 1 and node.shape[dim] < result.shape[width.dim]
                 yield node, None if is_longer_part else Width(dim, before * outer, width.size)
+
+
+def _can_exchange(link: Link) -> bool:
+    """Whether the op takes parts from other ranks where a factor does not suit it, as a slice does."""
+    return link.binding is not None and link.binding.rule.instead is not None
 
 
 def _index_at(indices: Sequence[str], sizes: Mapping[str, int], outer: int) -> tuple[str | None, int]:

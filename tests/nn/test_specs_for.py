@@ -83,6 +83,7 @@ def test_the_graph_gives_the_layers_what_the_written_sets_give(kind):
     ("kind", "sizes", "ranks"),
     [
         ("phi3", {"hidden_size": 5120, "num_attention_heads": 40, "num_key_value_heads": 10}, 8),
+        ("phi3", {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 16}, 8),
         ("gpt_bigcode", {"hidden_size": 6144, "num_attention_heads": 48, "n_positions": 2048}, 8),
     ],
 )
