@@ -12,14 +12,13 @@ from hypothesis import HealthCheck, Phase, settings
 from placement import DEVICE, LONG, default_device
 
 ON_DEVICE = ["models", "autograd", "gradients", "jit", "jit_masks", "random", "custom_ops", "checkpoints"]
-ON_DEVICE += ["pipelines", "batches"]
-ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos"]
+ON_DEVICE += ["transforms", "construction", "shard_map", "spmd_ranks", "halos", "pipelines", "batches"]
 if LONG or DEVICE == "cuda":
-    ON_DEVICE += ["precision", "optimizers", "chunked_loss", "memory_budget"]
+    ON_DEVICE += ["precision", "optimizers", "chunked_loss", "memory_budget", "jit_steps"]
 # The second device is slow. Its quick profile leaves out what the CPU's has run, and that depends little on a device.
 BRIEF = DEVICE == "away" and not LONG
 if DEVICE == "cuda":  # the second device lacks sparse tensors, and has no kernels of its own to test
-    ON_DEVICE += ["operators", "jit_steps", "jit_regions"]
+    ON_DEVICE += ["operators", "jit_regions"]
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks that tests launch
 torch.set_num_threads(1)

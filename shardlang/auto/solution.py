@@ -27,7 +27,7 @@ from shardlang.jit import trees
 from shardlang.jit.holders import call_on_copies
 from shardlang.jit.jitted import Jitted
 from shardlang.jit.lowering import Constraints
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.nn.modules import Axes, axis_numbers, shard_module
 from shardlang.nn.precision import precision_from
 from shardlang.rules.costs import USUAL_HARDWARE, Hardware

@@ -25,7 +25,8 @@ from shardlang.jit import trees
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.planner import Planner
 from shardlang.jit.simplify import simplify
-from shardlang.jit.tracing import Trace, trace
+from shardlang.jit.traces import Trace
+from shardlang.jit.tracing import trace
 from shardlang.nn.experts import experts_taken_over
 from shardlang.nn.modules import Axes, first_matches, traits_of
 from shardlang.nn.precision import computing_in

@@ -18,7 +18,7 @@ import attrs
 
 from shardlang.jit import trees
 from shardlang.jit.holders import Change, changes_in, holders_in, home_of
-from shardlang.jit.tracing import first_difference
+from shardlang.jit.traces import first_difference
 
 
 class _Comparison(NamedTuple):

@@ -26,7 +26,8 @@ from shardlang.jit.running import Compiled, guard_of
 from shardlang.jit.simplify import simplify
 from shardlang.jit.step_tracing import NotAStepError, trace_step
 from shardlang.jit.steps import CompiledStep, Segment, Step
-from shardlang.jit.tracing import Trace, TrainingStepError, first_difference, trace
+from shardlang.jit.traces import Trace, first_difference
+from shardlang.jit.tracing import TrainingStepError, trace
 from shardlang.rules.table import TABLE
 from shardlang.runtime.devices import autocast_kinds
 from shardlang.runtime.environment import check_everything

@@ -20,7 +20,7 @@ from shardlang.graph.memory import activation_bytes
 from shardlang.graph.program import Apply, Compute, Value
 from shardlang.jit.lowering import Constraints, Lowered, lower_backward, lower_forward
 from shardlang.jit.passes import drop_dead, merge_moves
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import busiest_bytes
 from shardlang.rules.choice import choose

@@ -17,7 +17,7 @@ from shardlang import _torch
 from shardlang.graph.program import Apply, Program, Value
 from shardlang.jit.chunked_loss import MIN_CHUNK, ChunkedLoss, RowSlice, scale_gradient
 from shardlang.jit.simplify import is_pure, makes_only_zeros, zeros
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.ops.losses import MEAN, NONE
 from shardlang.rules.schemas import overloads
 from shardlang.tensor.actions import Argument, LocalCall

@@ -21,7 +21,7 @@ from shardlang.jit.chunked_loss import ChunkedLoss
 from shardlang.jit.overlap import ONE_WEIGHT_AHEAD, Prefetch, overlap
 from shardlang.jit.parts import Parts
 from shardlang.jit.simplify import kept_term, makes_only_zeros, zeros
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.plans.planner import plan
 from shardlang.plans.steps import Plan
 from shardlang.rules.call import Call, dense_stride, same_strides

@@ -21,7 +21,7 @@ from shardlang.graph.evaluator import OpLayouts
 from shardlang.graph.program import Apply, Value
 from shardlang.jit.masks import fill_value
 from shardlang.jit.simplify import is_pure
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.plans.planner import plan
 from shardlang.rules.call import Call
 from shardlang.rules.choice import choose

@@ -22,7 +22,7 @@ from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.overlap import ONE_WEIGHT_AHEAD, Prefetch, weight_gathers
 from shardlang.jit.prefetch import NONE_AHEAD, choose_prefetch, has_large_weights
 from shardlang.jit.recompute import Recomputation
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.plans.planner import plan
 from shardlang.tensor.abstract import AbstractValue
 from shardlang.tensor.gradients import split_layout

@@ -20,7 +20,7 @@ from shardlang.jit.call_history import CallHistory
 from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import spare_memory
 from shardlang.jit.planner import Planner
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.plans.planner import plan
 from shardlang.tensor import observers
 from shardlang.tensor.abstract import AbstractValue, abstract_value

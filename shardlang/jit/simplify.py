@@ -10,7 +10,7 @@ import torch
 
 from shardlang import _torch
 from shardlang.graph.program import Apply, Program, Value
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.rules.schemas import is_view, written_names
 
 aten = torch.ops.aten

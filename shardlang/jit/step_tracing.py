@@ -24,7 +24,8 @@ from shardlang.jit import optimizers, trees
 from shardlang.jit.aliases import Aliases, memory_of, share_memory
 from shardlang.jit.simplify import simplify
 from shardlang.jit.steps import Call, Segment, Step, group_sizes
-from shardlang.jit.tracing import Trace, Tracer, constants_text, reached_from, trace_with
+from shardlang.jit.traces import Trace, constants_text
+from shardlang.jit.tracing import Tracer, reached_from, trace_with
 from shardlang.rules.call import dense_stride
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import gradients, padding

@@ -20,7 +20,7 @@ from shardlang.graph.program import Instruction, Program
 from shardlang.jit import trees
 from shardlang.jit.captures import Captures
 from shardlang.jit.running import Compiled, guard_of
-from shardlang.jit.tracing import Trace, constants_text
+from shardlang.jit.traces import Trace, constants_text
 from shardlang.tensor.abstract import abstract_value
 from shardlang.tensor.gradients import has_gradient
 

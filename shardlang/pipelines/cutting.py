@@ -17,7 +17,7 @@ import attrs
 
 from shardlang.core.errors import ShardingError
 from shardlang.graph.program import Apply, Program, Value
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.pipelines.programs import aten, computed_from, dense, is_copy, needed_for, renamed, with_programs
 
 Link: TypeAlias = tuple[int, int]  # the stage that sends, and the stage that receives

@@ -18,7 +18,8 @@ from shardlang.jit import trees
 from shardlang.jit.lowering import Constraints
 from shardlang.jit.running import ReadyProgram, guard_of
 from shardlang.jit.simplify import simplify
-from shardlang.jit.tracing import Trace, first_difference, trace
+from shardlang.jit.traces import Trace, first_difference
+from shardlang.jit.tracing import trace
 from shardlang.nn.modules import named_tensors
 from shardlang.pipelines import losses, stages
 from shardlang.pipelines.cutting import Cut, cut

@@ -11,7 +11,7 @@ import torch
 from shardlang import _torch
 from shardlang.graph.program import Apply, Instruction, Program, Value
 from shardlang.jit.simplify import kept_term, makes_only_zeros, zeros
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.rules.call import Result, dense_stride
 from shardlang.rules.schemas import is_view
 from shardlang.runtime.transport import NO_DATA

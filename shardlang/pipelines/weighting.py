@@ -21,7 +21,7 @@ import torch
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.graph.program import Apply, Program, Value
-from shardlang.jit.tracing import Trace
+from shardlang.jit.traces import Trace
 from shardlang.ops.losses import MEAN, SUM
 from shardlang.pipelines.programs import (
     MOVES,
