@@ -9,10 +9,10 @@ import sys
 import types
 from typing import Any
 
-# Each old module, and the one that has its names now. Both are inside `shardlang`.
+# Each old module, and those that have its names now. All are inside `shardlang`.
 MOVED = {
     "graph.auto": "auto",
-    "graph.auto.search": "auto.search",
+    "graph.auto.search": "auto.search pipelines.pricing",
     "graph.auto.solution": "auto.solution",
     "graph.auto.step": "auto.step",
     "graph.costs": "rules.costs",
@@ -43,8 +43,9 @@ class _OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(name, self, is_package=any(key.startswith(f"{old}.") for key in MOVED))
 
     def exec_module(self, module: types.ModuleType) -> None:
-        new = importlib.import_module(f"shardlang.{MOVED[module.__name__.partition('.')[2]]}")
-        vars(module).update({name: value for name, value in vars(new).items() if not name.startswith("__")})
+        for path in MOVED[module.__name__.partition(".")[2]].split():
+            new = importlib.import_module(f"shardlang.{path}")
+            vars(module).update({name: value for name, value in vars(new).items() if not name.startswith("__")})
 
 
 def install() -> None:

@@ -32,7 +32,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 
 def test_the_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [main(shlex.split(line)[1:]) for line in blocks("reports.md", "sh")[0].splitlines()] == [0] * 4
+    assert [main(shlex.split(line)[1:]) for line in blocks("reports.md", "sh")[0].splitlines()] == [0] * 5
 
 
 def test_the_solution_file_loads(tmp_path):

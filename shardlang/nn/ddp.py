@@ -11,6 +11,7 @@ import functools
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.tensor.sharded import ShardedTensor
 
@@ -25,7 +26,8 @@ _ADVICE = """\
 @functools.cache
 def refuse_data_parallel_wrappers() -> None:
     """From now on, DDP raises when it is given its module, which is before its first collective."""
-    register_module_module_registration_hook(_on_registration)
+    # Slicing a `ModuleList` calls the hook too, so Dynamo must be able to trace it.
+    register_module_module_registration_hook(_torch.outside_the_package(_on_registration))
 
 
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:

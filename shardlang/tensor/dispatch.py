@@ -63,9 +63,9 @@ def dispatch(op: Any, args: tuple, kwargs: dict) -> Any:
         return execute(op, args, kwargs)
     # Most calls are views: one tensor, and perhaps a shape. This makes the key that `execute` would, but sooner.
     if len(args) == 1:
-        if op is _DETACH and local.plain is None:
-            return wrap(LocalShards(local.meta, local.shards, local.memory, None, local.offset, local.view))
         definition = _cached_definition(id(op))
+        if op is _DETACH and local.plain is None and (definition or TABLE.lookup(op)).implementation is None:
+            return wrap(LocalShards(local.meta, local.shards, local.memory, None, local.offset, local.view))
         decision = _find_decision((definition, (), local.meta))
     elif len(args) == 2 and type(args[1]) is list and _only_ints(map(type, args[1])):
         definition = _cached_definition(id(op))
