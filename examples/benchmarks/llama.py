@@ -22,6 +22,7 @@ RANKS = 8
 # same share of its weights in the vocabulary. A row has as many tokens as the width.
 WIDTH, LAYERS, VOCABULARY = (256, 2, 512) if QUICK else (4096, 32, 128256) if DEVICE == "cuda" else (1024, 4, 4008)
 TOKENS = WIDTH
+BUDGET = 0.72  # of the peer's peak. It leaves a tenth of 0.8 for what a budget does not count.
 
 
 def llama(dtype=torch.float32, layers=LAYERS, vocabulary=VOCABULARY):
@@ -108,7 +109,7 @@ def dtensor(compiled):
     return model, step_of(forward_of(model, autocast=True), adamw(model), loss_parallel), tokens(1)
 
 
-def ours(compiled, tensor_parallel):
+def ours(compiled, tensor_parallel, memory=None):
     model, mesh = llama(), sl.Mesh(RANKS)
     if tensor_parallel:
         sl.shard_module(model, sl.recipes.specs_for(model.config, tensor=0), mesh)
@@ -117,7 +118,7 @@ def ours(compiled, tensor_parallel):
         sl.shard_module(model, sl.recipes.specs_for(model.config, fully_sharded=0), mesh, compute_dtype=torch.bfloat16)
         ids = sl.shard(tokens(RANKS), "S0R", mesh)
     step = step_of(forward_of(model, autocast=tensor_parallel), adamw(model))
-    return model, sl.jit(step, compile=True) if compiled else step, ids
+    return model, sl.jit(step, compile=True, memory=memory) if compiled else step, ids
 
 
 def check_finite(name, model):
@@ -132,6 +133,8 @@ def check_finite(name, model):
 def measure(peer, make_peer, compiled):
     makers = {peer: lambda: make_peer(compiled), "shardlang": lambda: ours(compiled, make_peer is dtensor)}
     models, steps, peaks = {}, {}, {}
+    if compiled and make_peer is fsdp2:
+        makers["memory="] = lambda: ours(True, False, memory=int(BUDGET * peaks[peer]))
     for name, make in makers.items():
         before = live_bytes()
         models[name], step, ids = make()

@@ -12,10 +12,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
+from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.hf.layouts import keeping_layouts
 from shardlang.nn.modules import named_tensors
@@ -31,12 +33,12 @@ def install() -> None:
     _wrap(PreTrainedModel, _keeping_layouts, "load_adapter", "resize_token_embeddings")
     _wrap(PreTrainedModel, _checking_vocabulary, "resize_token_embeddings")
     _notice_peft()
-    register_module_module_registration_hook(_notice_peft)
+    register_module_module_registration_hook(_torch.outside_the_package(_notice_peft))  # so that Dynamo can trace it
 
 
 def _notice_peft(*_: Any) -> None:
     """PEFT may be imported later. It registers the model in a module of its own before it changes anything."""
-    if hasattr(sys.modules.get("peft"), "PeftModel"):
+    if not torch.compiler.is_dynamo_compiling() and hasattr(sys.modules.get("peft"), "PeftModel"):
         _install_in_peft()
 
 

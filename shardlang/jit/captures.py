@@ -75,12 +75,16 @@ class Guards:
         places = tensors + constants
         self._homes, self._keys, self._count = [p.home for p in places], [p.key for p in places], len(tensors)
         self._constants = [place.before for place in constants]
-        self._containers, self._lengths = [container for container, _ in lengths], [length for _, length in lengths]
+        self._empty = [container for container, length in lengths if not length]  # as most of a module's hooks are
+        self._containers = [container for container, length in lengths if length]
+        self._lengths = [length for _, length in lengths if length]
         self._copies = copies
 
     def tensors(self) -> list[torch.Tensor] | None:
         """The captured tensors as they are now; None if anything else has changed."""
-        if list(map(len, self._containers)) != self._lengths or not all(itertools.starmap(_equals, self._copies)):
+        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
+            return None
+        if not all(itertools.starmap(_equals, self._copies)):
             return None
         try:
             now: list[Any] = list(map(operator.getitem, self._homes, self._keys))

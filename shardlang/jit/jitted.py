@@ -94,7 +94,7 @@ class Jitted:
         self.traces = 0  # how often it has compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given, skeleton = trees.flatten((args, kwargs))
+        given, skeleton = trees.flatten_call(args, kwargs)
         if observers.tracing() or any(getattr(guard_of(t), "transport", None) is NO_DATA for t in given):
             return self._fn(*args, **kwargs)
         transformed = _torch.in_transform()

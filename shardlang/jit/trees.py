@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,6 +60,20 @@ def flatten(value: Any, known: Sequence[Any] = ()) -> tuple[list[torch.Tensor], 
         raise ShardingError(
             f"jit cannot look more than {MAX_DEPTH} levels into an argument or a result: pass its tensors"
         ) from None
+
+
+def flatten_call(args: tuple, kwargs: dict) -> tuple[list[torch.Tensor], Skeleton]:
+    """`flatten((args, kwargs))`, which for the usual call with only tensors is known from their count and names."""
+    given = [*args, *kwargs.values()]
+    if all(map(isinstance, given, itertools.repeat(torch.Tensor))):
+        return given, _of_tensors(len(args), *kwargs)
+    return flatten((args, kwargs))
+
+
+@functools.lru_cache(maxsize=256)
+def _of_tensors(count: int, *names: str) -> Skeleton:
+    tree = _torch.tree_flatten(((0,) * count, dict.fromkeys(names, 0)))[1]
+    return Skeleton(tree, (None,) * (count + len(names)))
 
 
 def unflatten(skeleton: Skeleton, tensors: Iterable[Any], known: Sequence[Any] = ()) -> Any:
