@@ -48,7 +48,8 @@ def test_an_example(name, expected):
 @pytest.mark.skipif(not LONG, reason="long profile")
 def test_llama_at_a_million_tokens_fits_64_ranks():
     few, many = map(float, re.findall(r"a peak of (\S+) GiB", run("long_context.py", "--price", 16, 64)))
-    assert many < 40 and many <= 1.15 * few / 4
+    whole_head = 2 * 128256 * 4096 * 2 / 2**30  # its weight and its gradient, which no rank count makes smaller
+    assert many < 40 and many - whole_head <= 1.15 * (few - whole_head) / 4
 
 
 @pytest.fixture(scope="module")
