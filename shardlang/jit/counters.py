@@ -3,7 +3,7 @@
 The function is traced once more, with a `Count` in the place of each. That can only be added to, printed and compared,
 and notes its comparisons. This serves two ends:
 
-- A training step may depend on its own counter, as in `if calls % 4 == 0`. Two traces in a row would not show that.
+- A function may depend on its own counter, as in `if calls % 4 == 0`. Two traces in a row would not show that.
 - A sliding-window cache counts its tokens in an integer. One program serves for as long as the comparisons hold.
 """
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -74,9 +75,10 @@ def _value(number: Any, counters: Sequence[float]) -> Any:
     return counters[number.number] + number.offset if isinstance(number, Count) else number
 
 
-def counter_read(step: Any, trace_again: Callable[[], Any]) -> str | None:
-    """The names of the numbers that the traced `step` changes, if it also reads any of them."""
-    places = [place for place in step.captures.changed if type(place.before) in (int, float)]
+def counter_read(traced: Any, trace_again: Callable[[], Any]) -> str | None:
+    """The names of the numbers that a `traced` function changes, if it also reads any of them."""
+    places = [place for place in traced.captures.changed if type(place.before) in (int, float)]
+    places = [place for place in places if not isinstance(place.home, types.MappingProxyType)]  # a class is read-only
     if not places:
         return None
     values, comparisons = [place.before for place in places], list[_Comparison]()

@@ -210,10 +210,12 @@ class Jitted:
             second = self._trace_once(args, kwargs)
         except ShardingError:  # as when it reads a tensor that it kept. A call that needs a new trace will say so.
             return first, True
+        except Exception:  # it misses a tensor that the first call is yet to assign, as a lazily made cache does
+            return first, False
         second.captures.undo_effects()
         if first_difference(second.lines(), first.lines()):
             return first, False
-        if isinstance(second, Step) and (name := counter_read(second, lambda: self._trace_once(args, kwargs))):
+        if name := counter_read(second, lambda: self._trace_once(args, kwargs)):
             first.captures.undo_effects()
             raise EagerOnlyError(f"it counts its calls in {name}, and reads the count: pass in what follows from that")
         for place in second.captures.changed:

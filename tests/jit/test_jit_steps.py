@@ -216,6 +216,34 @@ def test_generate_runs_jitted(cache, window, traces):
     assert forward.traces == traces
 
 
+def test_a_cache_in_a_closure_that_starts_empty_and_counts_its_tokens():
+    def decoder():
+        cache = types.SimpleNamespace(is_ready=False, total=None, length=0)
+
+        def decode(x):
+            if not cache.is_ready:
+                cache.total, cache.is_ready = torch.zeros(4), True
+            cache.length += 1
+            return cache.total.add_(x if cache.length < 5 else -x).clone()
+
+        return decode
+
+    jitted, plain = sl.jit(decoder()), decoder()
+    with pytest.warns(sl.FallbackWarning, match="'length'"):
+        same([jitted(sl.ones((4,), "S0", MESH)) for _ in range(7)], [plain(torch.ones(4)) for _ in range(7)])
+
+
+def test_a_class_may_count_its_calls():
+    class Doubling:
+        calls = 0
+
+        def __call__(self, x):
+            Doubling.calls += 1
+            return x * 2
+
+    same(sl.jit(Doubling())(sl.ones((4,), "S0", MESH)), torch.full((4,), 2.0))
+
+
 def test_changes_to_arguments_reach_the_caller():
     def note(x, log, state):
         log.append(x * 2)
