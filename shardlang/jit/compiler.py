@@ -16,10 +16,10 @@ from shardlang import _torch
 from shardlang.core.errors import FallbackWarning
 from shardlang.graph.program import Apply, Compute
 from shardlang.jit.cuda_graphs import Graphs
-from shardlang.rules.call import Call, dense_stride, substitute
+from shardlang.rules.call import dense_stride, substitute
 from shardlang.tensor import checks
 from shardlang.tensor.actions import Argument
-from shardlang.tensor.random_keys import is_random
+from shardlang.tensor.random_keys import draws
 from shardlang.tensor.replicas import deterministically
 
 Function = Callable[..., Sequence[Any]]
@@ -104,7 +104,7 @@ def _is_pure_arithmetic(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     name = _torch.aten_name(op)
     if name.startswith("as_strided") or any(part in name for part in ("rnn", "lstm", "gru")):
         return False
-    return not isinstance(op, _torch.OpOverload) or not is_random(Call(op, tuple(args), kwargs))
+    return not draws(op, args, kwargs)
 
 
 def _is_traceable(step: Compute) -> bool:

@@ -21,10 +21,9 @@ from shardlang.jit.lowering import Constraints, Lowered
 from shardlang.jit.passes import spare_memory
 from shardlang.jit.planner import Planner
 from shardlang.jit.traces import Trace
-from shardlang.plans.planner import plan
 from shardlang.tensor import observers
 from shardlang.tensor.abstract import AbstractValue, abstract_value
-from shardlang.tensor.gradients import reducer_of
+from shardlang.tensor.gradients import is_final, reducer_of
 from shardlang.tensor.local_shards import LocalShards, TensorMeta
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.wrappers import innermost
@@ -50,7 +49,7 @@ class ReadyProgram:
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
         for i, value in enumerate(inputs):
-            if value.is_sharded and (meta := self.emitted.get(i)) and _has_shards_of(meta, own := _real(value)):
+            if value.is_sharded and (meta := self.emitted.get(i)) and is_final(meta, own := _real(value)):
                 self.emitted[i] = own
 
     def __call__(self, shards: list[Any], call: CallHistory, emit: Any = None) -> list[Any]:
@@ -305,12 +304,6 @@ def _retained(ctx: Any) -> dict[int, torch.Tensor]:
         if tensor.retains_grad:
             found[output] = tensor
     return found
-
-
-def _has_shards_of(gradient: TensorMeta, leaf: TensorMeta) -> bool:
-    """Whether they differ only in traits, or along mesh axes of size 1."""
-    ends = [(meta.dtype, meta.stride, meta.device, meta.layout.mesh) for meta in (gradient, leaf)]
-    return ends[0] == ends[1] and not leaf.layout.pending and not plan(gradient.layout, leaf.layout).steps
 
 
 def _real(value: Value) -> Any:

@@ -322,7 +322,7 @@ def _collect(leaf: Any) -> None:
     term: Any = getattr(grad, "_local", None)
     leaf._local.memory.trained = True
     is_current = term is not None and term.write_through is None and term.reduced is None
-    if is_current and gradient.total is None and _is_final(term.meta, own) and not grad.requires_grad:
+    if is_current and gradient.total is None and is_final(term.meta, own) and not grad.requires_grad:
         if term.meta.layout is not own.layout:
             grad._local = term.alias(own)
         gradient.total = grad  # what `accumulate` would do, without making another tensor
@@ -337,7 +337,8 @@ def _collect(leaf: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1 << 13)
-def _is_final(term: TensorMeta, leaf: TensorMeta) -> bool:
+def is_final(term: TensorMeta, leaf: TensorMeta) -> bool:
+    """Whether a term's shards can be the leaf's gradient as they are."""
     return _has_same_shards(term, leaf) and not leaf.layout.pending
 
 
