@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from shardlang.jit import trees
+from shardlang.jit import effects, trees
 from shardlang.jit.holders import Change, changes_in, holders_in, home_of
 from shardlang.jit.traces import first_difference
 
@@ -76,7 +76,17 @@ def _value(number: Any, counters: Sequence[float]) -> Any:
 
 
 def counter_read(traced: Any, trace_again: Callable[[], Any]) -> str | None:
-    """The names of the numbers that a `traced` function changes, if it also reads any of them."""
+    """The names of the numbers that a `traced` function changes at every call, if it also reads any of them.
+
+    If it reads none, its program will leave out those changes, which gets a warning.
+    """
+    names = _counters_read(traced, trace_again)
+    if names is None:
+        effects.warn_of_lost_effects(traced.captures)
+    return names
+
+
+def _counters_read(traced: Any, trace_again: Callable[[], Any]) -> str | None:
     places = [place for place in traced.captures.changed if type(place.before) in (int, float)]
     places = [place for place in places if not isinstance(place.home, types.MappingProxyType)]  # a class is read-only
     if not places:
@@ -93,7 +103,7 @@ def counter_read(traced: Any, trace_again: Callable[[], Any]) -> str | None:
     finally:
         for place in places:
             place.home[place.key] = place.before
-    return " or ".join("a variable" if place.key == "cell_contents" else repr(place.key) for place in places)
+    return " or ".join(map(effects.name_of, places))
 
 
 @attrs.frozen(eq=False)

@@ -1,21 +1,22 @@
 """What a traced step sees of optimizers, schedules and `zero_grad`: their calls are noted, and not run.
 
 For the time of the trace, each optimizer and schedule that the function can reach has a class that stands in for its
-own. The function may call its methods, go through its parameters and set a hyperparameter. It may not read the rest,
-which the calls that were put off would have changed.
+own. The function may call its methods, go through its parameters, and set or read a hyperparameter. It may not read the
+rest, which the calls that were put off would have changed.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
 
 from shardlang.core.errors import EagerOnlyError, user_line
 from shardlang.tensor import observers
@@ -26,6 +27,9 @@ class Listener(Protocol):
 
     def later(self, name: str, fn: Any, *args: Any, **kwargs: Any) -> None:
         """Each call of the step runs `fn(*args, **kwargs)` here."""
+
+    def number(self, source: str, kind: type, read: Callable[[], Any]) -> Any:
+        """What stands for the result of `read()`, which each call of the step runs here."""
 
     def zero_grad(self, fn: Any, parameters: list[torch.Tensor], set_to_none: bool) -> None: ...
 
@@ -48,11 +52,17 @@ def take_over(value: Any, tracer: Listener, stack: contextlib.ExitStack) -> bool
             "param_groups": [_Group(tracer, value, i, group) for i, group in enumerate(groups)],
         }
     else:
-        offered = {"step": functools.partial(tracer.later, f"{kind.__name__}.step", _method(value, "step"))}
+        rates = value.get_last_lr() if hasattr(value, "_last_lr") else None
+        offered = {
+            "step": functools.partial(tracer.later, f"{kind.__name__}.step", _method(value, "step")),
+            "get_last_lr": lambda: _numbers(tracer, "get_last_lr()", _method(value, "get_last_lr"), rates),
+        }
 
     def get(self: Any, name: str) -> Any:
         if name.startswith("__") or observers.tracer() is not tracer:
             return kind.__getattribute__(self, name)
+        if name not in offered and type(found := vars(self).get(name)) in (int, float):  # such as `last_epoch`
+            return tracer.number(f"{kind.__name__}.{name}", type(found), functools.partial(getattr, self, name))
         if name not in offered:
             raise EagerOnlyError(f"it uses {kind.__name__}.{name}, at {user_line()}: do that outside the function")
         return offered[name]
@@ -63,9 +73,19 @@ def take_over(value: Any, tracer: Listener, stack: contextlib.ExitStack) -> bool
 
 
 @contextlib.contextmanager
-def noting_zero_grad() -> Iterator[None]:
-    """`Module.zero_grad` asks each parameter for its gradient, and a trace would hold only for the same answers."""
-    original = nn.Module.zero_grad
+def noting_calls() -> Iterator[None]:
+    """Two more methods are put off.
+
+    `Module.zero_grad` asks each parameter for its gradient, and a trace would hold only for the same answers.
+    `AveragedModel.update_parameters` branches on its count.
+    """
+    original, average = nn.Module.zero_grad, AveragedModel.update_parameters
+
+    def update_parameters(self: AveragedModel, model: nn.Module) -> None:
+        tracer = observers.tracer()
+        if not hasattr(tracer, "later"):
+            return average(self, model)
+        tracer.later("update_parameters", lambda: average(self, model))
 
     def zero_grad(self: nn.Module, set_to_none: bool = True) -> None:
         tracer = observers.tracer()
@@ -76,10 +96,22 @@ def noting_zero_grad() -> Iterator[None]:
         )
 
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign]
+    AveragedModel.update_parameters = update_parameters  # type: ignore[method-assign]
     try:
         yield
     finally:
         nn.Module.zero_grad = original  # type: ignore[method-assign]
+        AveragedModel.update_parameters = average  # type: ignore[method-assign]
+
+
+def _numbers(tracer: Listener, source: str, read: Callable[[], Any], like: Any) -> Any:
+    """What stands for `read()`, which is a number or a sequence of them, as `like` is."""
+    if type(like) in (list, tuple):
+        reads = [functools.partial(lambda place: read()[place], place) for place in range(len(like))]
+        return type(like)(_numbers(tracer, f"{source}[{i}]", reads[i], item) for i, item in enumerate(like))
+    if not isinstance(like, int | float) or isinstance(like, bool):
+        raise EagerOnlyError(f"it reads {source}, which is no number, at {user_line()}: do that outside the function")
+    return tracer.number(source, float if isinstance(like, float) else int, read)
 
 
 def _method(owner: Any, name: str) -> Any:
@@ -106,12 +138,14 @@ class _Group(MutableMapping):
     """One of an optimizer's `param_groups`."""
 
     def __init__(self, tracer: Listener, optimizer: Any, number: int, group: dict) -> None:
-        self._tracer, self._group = tracer, group
+        self._tracer, self._group, self._assigned = tracer, group, dict[str, Any]()
+        self._get = lambda key: optimizer.param_groups[number][key]
         self._set = lambda key, value: optimizer.param_groups[number].__setitem__(key, value)
 
     def __getitem__(self, key: str) -> Any:
         if key != "params":
-            raise EagerOnlyError(f"it reads an optimizer's {key!r}, at {user_line()}: do that outside the function")
+            like = self._assigned[key] if key in self._assigned else self._group[key]
+            return _numbers(self._tracer, f"an optimizer's {key!r}", functools.partial(self._get, key), like)
         self._tracer.follow(self._group[key])
         return self._group[key]
 
@@ -119,6 +153,10 @@ class _Group(MutableMapping):
         if key == "params":
             raise self._changes_parameters()
         self._tracer.later(f"set {key}", self._set, key, value)
+        self._assigned[key] = value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._assigned or key in self._group
 
     def __delitem__(self, key: str) -> None:
         raise self._changes_parameters()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,15 +18,17 @@ import torch
 from torch import nn
 
 from shardlang import _torch
-from shardlang.core.errors import EagerOnlyError, ShardingError, user_line
+from shardlang.core.errors import EagerOnlyError, NeedsDataError, ShardingError, user_line
 from shardlang.core.layout import Layout
 from shardlang.graph.program import Apply, Program, Value
-from shardlang.jit import optimizers, trees
+from shardlang.jit import effects, host_numbers, optimizers, trees
 from shardlang.jit.aliases import Aliases, memory_of, share_memory
+from shardlang.jit.captures import Place
+from shardlang.jit.host_numbers import HostNumber, is_host_number
 from shardlang.jit.simplify import simplify
 from shardlang.jit.steps import Call, Segment, Step, group_sizes
 from shardlang.jit.traces import Trace, constants_text
-from shardlang.jit.tracing import Tracer, reached_from, trace_with
+from shardlang.jit.tracing import Tracer, reached_from, trace_with, what_needs_data
 from shardlang.rules.call import dense_stride
 from shardlang.runtime.transport import NO_DATA
 from shardlang.tensor import gradients, padding
@@ -38,7 +41,15 @@ class NotAStepError(Exception):
 
 
 def trace_step(fn: Callable[..., Any], args: tuple, kwargs: dict) -> Step:
-    return trace_with(_StepTracer, fn, args, kwargs)
+    """If it assigns a `HostNumber` where a number was, as `total += loss.item()` does, each call reads that."""
+    step = trace_with(functools.partial(_StepTracer, ()), fn, args, kwargs)
+    if totals := effects.numbers_at(step.assigned_numbers):
+        step.captures.undo_effects()
+        step = trace_with(functools.partial(_StepTracer, totals), fn, args, kwargs)
+    if effects.keeps_traced(step.captures):
+        step.captures.undo_effects()
+        raise EagerOnlyError("it keeps a result in a list, a tuple or a new dict: return it, and keep it outside")
+    return step
 
 
 class _Backward(NamedTuple):
@@ -66,10 +77,12 @@ class _Gradient:
 
 
 class _StepTracer(Tracer):
-    """`body` and `values` are the open segment's."""
+    """`body` and `values` are the open segment's. The numbers at the places `totals` are no constants."""
 
-    def __init__(self, drop_masks: bool, buffer_layouts: Mapping[int, Layout]) -> None:
+    def __init__(self, totals: Sequence[Place], drop_masks: bool, buffer_layouts: Mapping[int, Layout]) -> None:
         super().__init__(abstract_value, drop_masks, buffer_layouts)
+        self.totals, self.numbers = totals, list[HostNumber]()
+        self.trains = False  # whether it has used a gradient, an optimizer or a schedule
         self.parts: list[_Closed | Call] = []
         self.earlier: dict[int, Value] = {}  # by a traced tensor's id, its first value in a closed segment
         self.slots: dict[int, Value] = {}  # by the same, its value in the step's program
@@ -84,11 +97,49 @@ class _StepTracer(Tracer):
         self._rows: dict[int, Any] = {}
 
     def run(self, fn: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-        with self._taken_over, optimizers.noting_zero_grad(), gradients.deferring(False):
-            return super().run(fn, args, kwargs)
+        try:
+            with self._taken_over, optimizers.noting_calls(), gradients.deferring(False):
+                for home, key, before in self.totals:
+                    home[key] = self.number(repr(key), type(before), functools.partial(operator.getitem, home, key))
+                    self._taken_over.callback(operator.setitem, home, key, before)
+                return super().run(fn, args, kwargs)
+        except (*_torch.NEEDS_DATA, NeedsDataError) as error:
+            if self.trains:
+                raise EagerOnlyError(f"{what_needs_data(error)}, at {user_line(error)}") from error
+            raise
+        except Exception as error:
+            if self.numbers and not self.trains:
+                raise NotAStepError from error
+            if self.numbers and not isinstance(error, ShardingError):  # if it is a real error, the call will raise it
+                reason = f"it may need the value of {self.numbers[-1].source}, at {user_line(error)}"
+                raise EagerOnlyError(reason) from error
+            raise
 
     def is_traced(self, value: Any) -> bool:
-        return id(value) in self.values or id(value) in self.earlier
+        return id(value) in self.values or id(value) in self.earlier or is_host_number(value)
+
+    def wraps_traced(self, value: Any) -> bool:
+        return is_host_number(value) or super().wraps_traced(value)
+
+    def item(self, tensor: torch.Tensor) -> Any:
+        """It is read when it is needed, from a copy, so that forward and backward stay in one segment."""
+        if tensor.numel() != 1 or self.in_backward or tensor.is_complex() or tensor.dtype is torch.bool:
+            return tensor.item()
+        with contextlib.suppress(*_torch.NEEDS_DATA, NeedsDataError):
+            return tensor.item()  # of a constant
+        kind = float if tensor.is_floating_point() else int
+        return HostNumber(self.numbers, "item()", kind, "item", lambda copy: copy.item(), tensor.detach().clone())
+
+    def number(self, source: str, kind: type, read: Callable[[], Any]) -> HostNumber:
+        number = HostNumber(self.numbers, source, kind, source, read)
+        self._slot(number)
+        self.trains = True
+        return number
+
+    def _flatten(self, value: Any, known: Sequence[Any]) -> tuple[list[Any], trees.Skeleton]:
+        with self._aside():
+            found, skeleton = host_numbers.flatten(value, known, self.numbers)
+        return [item if is_host_number(item) else self._traced(item) for item in found], skeleton
 
     def takes_over(self, value: Any) -> bool:
         if issubclass(type(value), torch.optim.Optimizer):
@@ -99,14 +150,12 @@ class _StepTracer(Tracer):
         self.captures.add(parameters, "params")
 
     def later(self, name: str, fn: Any, *args: Any, **kwargs: Any) -> None:
-        with self._aside():
-            tensors, skeleton = trees.flatten((args, kwargs))
+        tensors, skeleton = self._flatten((args, kwargs), ())
 
         def call(*given: torch.Tensor) -> None:
             args, kwargs = trees.unflatten(skeleton, given)
             fn(*args, **kwargs)
 
-        tensors = list(map(self._traced, tensors))
         self._close()
         self._call(f"{name}{constants_text(skeleton)}".removesuffix("[]"), call, tensors)
 
@@ -232,12 +281,17 @@ class _StepTracer(Tracer):
             raise EagerOnlyError(f"it uses the .grad of a computed tensor, at {user_line()}")
         return row
 
-    def _slot(self, tensor: torch.Tensor) -> Value:
-        if id(tensor) not in self.slots:
-            self.slots[id(tensor)] = Value(abstract_value(tensor))
-        return self.slots[id(tensor)]
+    def _slot(self, item: Any) -> Value:
+        """Of a tensor; or of a `HostNumber`, which is then computed here."""
+        if id(item) not in self.slots and is_host_number(item):
+            reads, self.slots[id(item)] = tuple(map(self._slot, item.operands)), Value(None)
+            self.parts.append(Call(reads, (self.slots[id(item)],), item.name, item.fn, user_line()))
+        elif id(item) not in self.slots:
+            self.slots[id(item)] = Value(abstract_value(item))
+        return self.slots[id(item)]
 
-    def _call(self, name: str, fn: Any, reads: Iterable[torch.Tensor], makes: Iterable[torch.Tensor] = ()) -> None:
+    def _call(self, name: str, fn: Any, reads: Iterable[Any], makes: Iterable[torch.Tensor] = ()) -> None:
+        self.trains = True
         with self._aside():
             self.parts.append(Call(tuple(map(self._slot, reads)), tuple(map(self._slot, makes)), name, fn, user_line()))
 
@@ -262,13 +316,13 @@ class _StepTracer(Tracer):
         self.masks.restart()
 
     def _finish(self, returned: list[torch.Tensor], skeleton: trees.Skeleton, assigned: tuple) -> Step:
-        if not self.parts:
+        if not self.trains:
             raise NotAStepError
         self._close()
         rows = [*self.inputs.values(), *self.fixed.values()]
         with self._aside():
             rewritten = [row for row in rows if row.stand_in.grad_fn is not row.history]
-            computed = [tensor for tensor in returned if self._row(tensor) is None]
+            computed = [tensor for tensor in returned if not is_host_number(tensor) and self._row(tensor) is None]
             if any(row.history for row in rewritten) or self._has_live_graph(
                 [*computed, *(r.stand_in for r in rewritten)]
             ):
@@ -288,6 +342,7 @@ class _StepTracer(Tracer):
             fixed=tuple(row.real for row in self.fixed.values()),
             skeleton=skeleton,
             assigned=assigned,
+            assigned_numbers=tuple((home, key) for home, key in assigned if is_host_number(home[key])),
             written=tuple(written),
             found_gradients=tuple((places[key], exists) for key, exists in self.found_gradients.items()),
             optimizers=tuple(self.optimizers),

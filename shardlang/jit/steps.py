@@ -2,8 +2,8 @@
 
 A step is a program over whole tensors, with two kinds of instruction. A `Segment` is all that the function computes
 between two calls of the other kind, planned like any jitted function. A `Call` runs PyTorch's own code: a backward
-pass, a read or a write of `.grad`, or a method of an optimizer or a schedule. So any optimizer works, with its hooks,
-and it reads its learning rate when it runs.
+pass, a read or a write of `.grad`, a method of an optimizer or a schedule, or arithmetic on `host_numbers`. So any
+optimizer works, with its hooks, and it reads its learning rate when it runs.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Segment(Instruction):
 
 @attrs.frozen(eq=False)
 class Call(Instruction):
-    """`fn` takes the tensors that it reads, and returns the one that it makes, if any."""
+    """`fn` takes the tensors and numbers that it reads, and returns the one that it makes, if any."""
 
     name: str
     fn: Callable[..., Any]
@@ -57,6 +57,7 @@ class Step:
     fixed: tuple[torch.Tensor, ...]
     skeleton: trees.Skeleton
     assigned: tuple[tuple[Any, Any], ...]
+    assigned_numbers: tuple[tuple[Any, Any], ...]  # those of the `assigned` that are Python numbers
     written: tuple[int, ...]  # the inputs that its segments write to
     found_gradients: tuple[tuple[int, bool], ...]  # the inputs whose `.grad` it read as it came, and if there was one
     optimizers: tuple[tuple[Any, list[int]], ...]  # each with the sizes of its groups

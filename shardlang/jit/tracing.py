@@ -10,7 +10,7 @@ import contextlib
 import functools
 import heapq
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from shardlang.core.errors import EagerOnlyError, NeedsDataError, ShardingError,
 from shardlang.core.layout import Layout
 from shardlang.graph.program import Apply, Program, Scope, Value, results_of
 from shardlang.graph.recording import Scopes
-from shardlang.jit import buffers, trees
+from shardlang.jit import buffers, effects, trees
 from shardlang.jit.aliases import Aliases
 from shardlang.jit.captures import Captures
 from shardlang.jit.holders import Change, Holders
@@ -87,8 +87,16 @@ def trace_with(make_tracer: Callable[..., Tracer], fn: Callable[..., Any], args:
         traced.captures.undo_effects()
         return make_tracer(tracer.masks.dropped, tracer.buffers.better).run(fn, args, kwargs)
     except (*_torch.NEEDS_DATA, NeedsDataError) as error:
-        what = error.what if isinstance(error, NeedsDataError) else getattr(error, "func", "an op")
-        raise untraceable(f"{what} needs the data", "Use torch.where, or jit the parts around it.", error) from error
+        raise _lacks_data(error) from error
+
+
+def what_needs_data(error: BaseException) -> str:
+    what = error.what if isinstance(error, NeedsDataError) else getattr(error, "func", "an op")
+    return f"{what} needs the data"
+
+
+def _lacks_data(error: BaseException) -> ShardingError:
+    return untraceable(what_needs_data(error), "Use torch.where, or jit the parts around it.", error)
 
 
 def untraceable(problem: str, advice: str, error: BaseException | None = None) -> ShardingError:
@@ -144,6 +152,8 @@ class _Attributes(TorchFunctionMode):
             return self.tracer.write_gradient(args[0], args[1] if fn.__name__ == "__set__" else None)
         if fn in (torch.Tensor.backward, torch.autograd.backward) and not self.tracer.busy:
             return self.tracer.backward(*args, **kwargs or {})
+        if fn is torch.Tensor.item and not self.tracer.busy:
+            return self.tracer.item(args[0])
         if attribute is torch.Tensor.data and fn.__name__ == "__set__" and not self.tracer.busy:
             raise needs_data("setting .data", ": in a traced function, use copy_")
         if fn in _HOOKING and any(args[0] is row.stand_in for row in self.tracer.inputs.values()):
@@ -206,7 +216,7 @@ class Tracer(observers.Observer):
         given, skeleton = trees.flatten((args, kwargs))
         metas = [self.describe(tensor) for tensor in given]  # this may refresh a view, which takes data
         roots = (fn, *trees.constants(skeleton), *_torch.global_module_hooks())
-        traced = None
+        traced, draws = None, effects.generator_states()
         try:
             with without_data(self, plain=True) as self.stack, _torch.as_compiling(), _torch.without_cast_cache():
                 torch.default_generator.manual_seed(_SEED)
@@ -225,6 +235,7 @@ class Tracer(observers.Observer):
                         changes = holders.take_changes()
                     self._check(arguments, stand_ins, skeleton)
                     traced = self._finish(*self._results(result, changes, holders))
+            effects.warn_of_draws(draws)
             return traced
         finally:
             self.captures.finish(self.is_traced, self.wraps_traced)
@@ -248,6 +259,13 @@ class Tracer(observers.Observer):
 
     def write_gradient(self, tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         raise _trains("sets .grad")
+
+    def item(self, tensor: torch.Tensor) -> Any:
+        """Only a step can put off reading it."""
+        try:
+            return tensor.item()
+        except (*_torch.NEEDS_DATA, NeedsDataError) as error:
+            raise TrainingStepError(str(_lacks_data(error))) from error
 
     def wraps_traced(self, value: Any) -> bool:
         """Whether it is a traced tensor, or a wrapper of `torch.func` around one."""
@@ -387,8 +405,12 @@ class Tracer(observers.Observer):
             assigned = self.captures.assignments(self.is_traced)
         kept = [tensor for tensor in trees.flatten(changes, holders.items)[0] if self.is_traced(tensor)]
         self.buffers.find_better(self.body, {self._value(tensor).memory for tensor in kept}, self._value)
-        returned, skeleton = trees.flatten((result, [value for _, _, value in assigned], changes), holders.items)
-        return list(map(self._traced, returned)), skeleton, tuple((home, key) for home, key, _ in assigned)
+        returned, skeleton = self._flatten((result, [value for _, _, value in assigned], changes), holders.items)
+        return returned, skeleton, tuple((home, key) for home, key, _ in assigned)
+
+    def _flatten(self, value: Any, known: Sequence[Any]) -> tuple[list[Any], trees.Skeleton]:
+        tensors, skeleton = trees.flatten(value, known)
+        return list(map(self._traced, tensors)), skeleton
 
     def _finish(self, returned: list[torch.Tensor], skeleton: trees.Skeleton, assigned: tuple) -> Any:
         inputs = [*self.inputs.values(), *self.fixed.values()]

@@ -82,6 +82,7 @@ def shard_module(
     if mesh_of is not None:
         metas = {name: meta.with_layout(meta.layout.on(mesh_of(name))) for name, meta in metas.items()}
     replace_tensors(module, metas, source)
+    _make_lookups_dense(module)
     take_over_experts(module)
     compute_in(module, precision.compute_dtype)
     refuse_data_parallel_wrappers()
@@ -106,6 +107,13 @@ def replace_tensors(module: nn.Module, metas: Mapping[str, TensorMeta], source: 
             path, _, attribute = alias.rpartition(".")
             setattr(module.get_submodule(path), attribute, new)
             del tensors[alias]  # so that only one whole weight at a time outlives its shards
+
+
+def _make_lookups_dense(module: nn.Module) -> None:
+    """A sharded table's gradient is dense. Making a sparse one first would gather it, and could not be traced."""
+    for inner in module.modules():
+        if isinstance(inner, nn.Embedding | nn.EmbeddingBag):
+            inner.sparse = False
 
 
 def _carry_gradient(old: nn.Parameter, new: Any) -> None:

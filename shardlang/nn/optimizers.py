@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError, needs_data
@@ -51,6 +51,11 @@ def shard_optimizer(optimizer: OptimizerT, axis: Axes) -> OptimizerT:
         raise ShardingError(
             f"this {type(optimizer).__name__} has no sharded parameter, so there is no mesh to split it over.\n"
             "  Call shard_module first, with {} for specs if all is replicated, and make the optimizer afterwards."
+        )
+    if isinstance(optimizer, SparseAdam):
+        raise ShardingError(
+            "SparseAdam takes only sparse gradients, and a sharded parameter's gradient is always dense.\n"
+            "  Use Adam, which also decays the moments of the rows that a batch does not use."
         )
     for mesh in {parameter.mesh for parameter in parameters}:
         axis_numbers(axis, mesh, "axis")
@@ -97,6 +102,7 @@ def _load_state_dict(optimizer: Optimizer, load: Callable[..., Any], *args: Any,
 
 def _step(optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if observers.tracing():
+        gradients.read(_sharded_parameters(optimizer)[0])  # which tells `jit` that this is a whole step
         raise needs_data("an optimizer's step", ": call it outside the traced function")
     sharding: _Sharding = vars(optimizer)[_SHARDING]
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """A whole training step under `jit`, and a decoding step, give what plain PyTorch does."""
 
 import copy
+import random
 import types
 import warnings
 
@@ -14,6 +15,7 @@ from placement import DEVICE
 from test_models import shard_batch, specs_for
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 from transformers import MistralConfig, MistralForCausalLM
 
@@ -111,9 +113,45 @@ def counting(run, x):
         run.optimizer.step()
 
 
-def reading_the_rate(run, x):
+def reading_numbers(run, x):
+    group, before = run.optimizer.param_groups[0], run.schedule.get_last_lr()
+    loss = loss_of(run, x)
+    value = loss.item()
+    loss.backward()
+    loss.detach().zero_()
+    group["eps"] *= 1 + value
+    run.optimizer.step()
+    run.schedule.step()
+    run.calls += 2 - value / 2
+    return {"loss": value, "rates": (before, group["lr"], group["betas"]), "epoch": run.schedule.last_epoch}
+
+
+def averaging(run, x):
+    usual(run, x)
+    run.average.update_parameters(run.model)
+    return run.average.module[0].weight * 1
+
+
+def stepping_first(run, x):
+    run.optimizer.step()
+    loss_of(run, x).backward()
+
+
+def computing_with_the_rate(run, x):
     usual(run, x)
     return torch.tensor(run.schedule.get_last_lr())
+
+
+def branching_on_a_number(run, x):
+    return 1.0 if usual(run, x)[0].item() > 1.2 else 2.0
+
+
+def branching_on_a_tensor(run, x):
+    return 1.0 if usual(run, x)[0] > 1.2 else 2.0
+
+
+def keeping_a_history(run, x):
+    run.history.append(usual(run, x)[0].detach())
 
 
 def with_a_closure(run, x):
@@ -134,13 +172,17 @@ def compare(step, mesh=MESH, make=torch.optim.AdamW, **options):
         optimizer = make(model.parameters(), 0.05)
         schedule = lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (n + 1))
         run = types.SimpleNamespace(model=model, optimizer=optimizer, schedule=schedule, calls=0)
-        run.seen = torch.zeros(()).double()
+        run.seen, run.history = torch.zeros(()).double(), []
+        run.average = AveragedModel(model).requires_grad_(False) if step is averaging else None
+        if step is stepping_first and model is not plain:
+            sl.shard_optimizer(optimizer, 0)
         call, inputs = lambda x, run=run: step(run, x), batches
         if model is not plain:
             call = jitted = sl.jit(call, **options)
             inputs = [sl.shard(x, "S0R", mesh) for x in batches]
         results = [copy_of(call(x)) for x in inputs]
-        found.append((results, model.state_dict(), gradients(model), run.seen, schedule.get_last_lr()))
+        state = run.seen, run.calls, run.history, schedule.get_last_lr()
+        found.append((results, model.state_dict(), gradients(model), state))
     same(*found, rtol=1e-5, atol=1e-6)
     return jitted
 
@@ -150,6 +192,7 @@ def copy_of(result):
 
 
 STEPS = [usual, zeroing_first, zeroing_in_between, accumulating, updating_by_hand, two_passes_over_one_graph]
+STEPS += [reading_numbers, averaging, stepping_first]
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
@@ -162,7 +205,10 @@ def test_a_step_is_traced_once(step):
     ("step", "reason"),
     [
         (counting, "counts its calls in 'calls'"),
-        (reading_the_rate, "get_last_lr"),
+        (computing_with_the_rate, "get_last_lr"),
+        (branching_on_a_number, "needs the value of item"),
+        (branching_on_a_tensor, "needs the data"),
+        (keeping_a_history, "keeps a result in a list"),
         (with_a_closure, "closure"),
         (leaving_a_graph, "a graph to differentiate"),
     ],
@@ -173,7 +219,7 @@ def test_a_step_that_no_program_can_stand_for_runs_op_by_op(step, reason):
 
 
 def on_real_ranks():
-    for step in (usual, accumulating):
+    for step in (usual, accumulating, reading_numbers):
         torch.manual_seed(0)
         compare(step, sl.Mesh((2, 2), device=DEVICE))
 
@@ -241,7 +287,23 @@ def test_a_class_may_count_its_calls():
             Doubling.calls += 1
             return x * 2
 
-    same(sl.jit(Doubling())(sl.ones((4,), "S0", MESH)), torch.full((4,), 2.0))
+    with pytest.warns(UserWarning, match="changes 'calls' only while it is traced"):
+        same(sl.jit(Doubling())(sl.ones((4,), "S0", MESH)), torch.full((4,), 2.0))
+
+
+@pytest.mark.parametrize(
+    ("effect", "text"),
+    [
+        (lambda run: setattr(run, "steps", run.steps + 1), "changes 'steps' only while"),
+        (lambda run: run.log.append("step"), "the length of a list only while"),
+        (lambda run: random.random(), "random generator"),
+    ],
+)
+def test_what_happens_only_in_the_trace_gets_a_warning(effect, text):
+    run, weight = types.SimpleNamespace(steps=0, log=[]), sl.ones((4,), "S0", MESH, requires_grad=True)
+    with pytest.warns(UserWarning, match=text):
+        sl.jit(lambda: (effect(run), weight.square().sum().backward()))()
+    same(weight.grad, torch.full((4,), 2.0))
 
 
 def test_changes_to_arguments_reach_the_caller():

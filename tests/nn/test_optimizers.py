@@ -329,6 +329,18 @@ def test_a_step_that_raises_leaves_whole_parameters_with_what_it_had_done():
     same((model.state_dict(), gradients(model)), (plain[0].state_dict(), gradients(plain[0])))
 
 
+@pytest.mark.filterwarnings("error::shardlang.FallbackWarning")
+def test_a_sparse_table_trains_on_dense_gradients():
+    plain, ids = nn.Embedding(7, 3, sparse=True), torch.tensor([1, 6, 1])
+    model, expected = sl.shard_module(copy.deepcopy(plain), {}, LINE), plain.weight.detach().clone()
+    with pytest.raises(sl.ShardingError, match="Use Adam"):
+        sl.shard_optimizer(optim.SparseAdam(model.parameters()), "dp")
+    optimizer = sl.shard_optimizer(optim.SGD(model.parameters(), 0.5), "dp")
+    sl.jit(model)(sl.shard(ids, "S0", LINE)).sum().backward()
+    optimizer.step()
+    same(model.weight, expected.index_add(0, ids, torch.ones(3, 3), alpha=-0.5))
+
+
 def test_refusals():
     model = Net()
     with pytest.raises(sl.ShardingError, match="Call shard_module first"):
