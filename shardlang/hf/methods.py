@@ -1,4 +1,4 @@
-"""Makes the methods of transformers and PEFT that save, resize, add or merge weights work on a sharded model.
+"""Makes the methods of transformers and PEFT that save or make tensors work on a sharded model.
 
 `shard_module` calls `install`. The classes are patched, and not the instances, because PEFT makes new ones around the
 model, and because a method kept on an instance would keep the model alive. Other models get the original methods.
@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel, cache_utils
 
 from shardlang import _torch
 from shardlang.core.errors import ShardingError
+from shardlang.hf.caches import with_split_buffers, without_early_buffers
 from shardlang.hf.layouts import keeping_layouts
 from shardlang.nn.modules import named_tensors
 from shardlang.tensor.padding import is_padded
@@ -32,6 +33,9 @@ def install() -> None:
     _wrap(PreTrainedModel, _saving, "save_pretrained")
     _wrap(PreTrainedModel, _keeping_layouts, "load_adapter", "resize_token_embeddings")
     _wrap(PreTrainedModel, _checking_vocabulary, "resize_token_embeddings")
+    for kind in ("StaticLayer", "LinearAttentionLayer"):
+        _wrap(getattr(cache_utils, kind, None), with_split_buffers, "lazy_initialization")
+    _wrap(GenerationMixin, without_early_buffers, "_get_static_cache_init_shape")
     _notice_peft()
     register_module_module_registration_hook(_torch.outside_the_package(_notice_peft))  # so that Dynamo can trace it
 
@@ -52,7 +56,8 @@ def _install_in_peft() -> None:
     _wrap(BaseTuner, _keeping_layouts, "inject_adapter", "merge_and_unload", "merge_adapter", "unmerge_adapter")
 
 
-def _wrap(owner: type, wrapper: Callable[[Method], Method], *names: str) -> None:
+def _wrap(owner: type | None, wrapper: Callable[[Method], Method], *names: str) -> None:
+    """What this release of the library lacks is passed over."""
     for name in names:
         if original := getattr(owner, name, None):
             setattr(owner, name, functools.wraps(original)(wrapper(original)))
