@@ -77,8 +77,11 @@ def _llama_layers(config: Any, tensor: Axis, fully_sharded: Axis, biased: bool, 
     groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     heads, rest = split(tensor), split(fully_sharded)
     query, key = f"({heads}*{config.num_attention_heads // groups * size})", f"({heads}*{size})"
+    keys = f"{key} {rest}"
+    if groups == 1:  # every rank makes the one key head, or else a single rank would do all of attention
+        query, key, keys = f"({heads}*{size})", "R", f"{rest} R"
     specs = _layer("q_proj", f"{query} {rest}", query if biased else None)
-    specs |= _layer("[kv]_proj", f"{key} {rest}", key if biased else None)
+    specs |= _layer("[kv]_proj", keys, key if biased else None)
     for name in ("gate_proj", "up_proj") if has_mlp else ():
         specs |= _layer(name, f"{heads} {rest}", heads if getattr(config, "mlp_bias", False) else None)
     return specs | {"*o_proj.weight": f"{rest} {query}"} | ({"*down_proj.weight": f"{rest} {heads}"} if has_mlp else {})

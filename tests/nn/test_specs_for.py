@@ -63,6 +63,7 @@ def test_an_architecture_is_as_the_page_says(name):
         ("gpt_neox", {"hidden_size": 80, "num_attention_heads": 5}),
         ("starcoder2", {"hidden_size": 56, "num_attention_heads": 7, "num_key_value_heads": 1}),
         ("falcon", {"hidden_size": 56, "num_attention_heads": 7}),
+        ("llama", {"hidden_size": 56, "num_attention_heads": 7, "num_key_value_heads": 1, "attention_bias": True}),
     ],
 )
 def test_any_count_of_heads(kind, sizes):
@@ -70,9 +71,9 @@ def test_any_count_of_heads(kind, sizes):
     check_step(plain, specs_for(plain.config, "tp", "dp"))
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "bert", "mixtral"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma", "bert", "mixtral"])
 def test_the_graph_gives_the_layers_what_the_written_sets_give(kind):
-    model = on_meta(kind, num_hidden_layers=2)
+    model = on_meta(kind, num_hidden_layers=2, **{"num_key_value_heads": 1} if kind == "gemma" else {})
     axes = {"tensor": "tp", "fully_sharded": "dp"} | ({"experts": "dp"} if kind == "mixtral" else {})
     found, written = (layouts(model, specs_for(given, **axes)) for given in (model, model.config))
     matrices = [name for name, p in model.named_parameters() if p.ndim > 1 and "cls" not in name]
