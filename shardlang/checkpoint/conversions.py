@@ -17,6 +17,7 @@ import torch
 
 from shardlang.checkpoint import deferred, quantized
 from shardlang.checkpoint.deferred import Deferred, Region
+from shardlang.checkpoint.pickled_files import TensorsReader
 from shardlang.checkpoint.safetensors_files import SafetensorsReader
 from shardlang.checkpoint.storage import Box, Reader, TensorInfo
 from shardlang.core.errors import ShardingError
@@ -25,9 +26,16 @@ from shardlang.core.errors import ShardingError
 def for_state(reader: Reader, state: Any, path: Path) -> Reader:
     """`reader`, converted if `state` is a transformers model that is not stored as its own state dict."""
     model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    if not isinstance(state, model_class) or not isinstance(reader, SafetensorsReader):
+    if not isinstance(state, torch.nn.Module) or not isinstance(reader, SafetensorsReader | TensorsReader):
         return reader
-    if holds_state_dict(reader, state, (path if path.is_dir() else path.parent) / "config.json"):
+    folder = path if path.is_dir() else path.parent
+    if not reader.holds_state_as_given and _holds_only_adapters(reader, state, folder):
+        reader.close()
+        raise ShardingError(
+            f"{path} holds a PEFT adapter, and no whole model: call shardlang.hf.from_pretrained on that folder, or "
+            "peft.PeftModel.from_pretrained on the sharded base model"
+        )
+    if not isinstance(state, model_class) or holds_state_dict(reader, state, folder / "config.json"):
         return reader
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -36,6 +44,12 @@ def for_state(reader: Reader, state: Any, path: Path) -> Reader:
     except BaseException:
         reader.close()
         raise
+
+
+def _holds_only_adapters(reader: Reader, model: torch.nn.Module, folder: Path) -> bool:
+    """PEFT stores an adapter's tensors under other keys than they have in any model."""
+    is_pefts = (folder / "adapter_config.json").exists() and not (folder / "config.json").exists()
+    return is_pefts and any(name not in reader.entries for name, _ in model.named_parameters())
 
 
 def holds_state_dict(reader: Reader, model: Any, config_file: Path | None = None) -> bool:

@@ -187,7 +187,7 @@ def read_index(path: Path) -> dict[str, Path]:
     try:
         return {key: path.with_name(name) for key, name in json.loads(path.read_bytes())["weight_map"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ShardingError(f"{path} is not an index of safetensors files: {error!r}") from None
+        raise ShardingError(f"{path} is not an index of weights: {error!r}") from None
 
 
 class _Stored(NamedTuple):

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, Self
 import torch
 
 from shardlang.core.errors import ShardingError
-from shardlang.core.text import format_bytes
+from shardlang.core.text import format_bytes, some_of
 
 QUIET_SECONDS = 3.0  # before the first report of progress, and between two
 MAX_DESCRIPTORS = 128  # that one load keeps open
@@ -96,12 +96,26 @@ def reporting_damage(path: Path, key: str | None = None) -> Iterator[None]:
     except ShardingError:
         raise
     except FileNotFoundError:
-        raise ShardingError(f"{path} is missing: name a checkpoint that a save has finished") from None
+        raise ShardingError(f"{path} is missing: name a checkpoint that a save or a download has finished") from None
     except Exception as error:
+        if _is_lfs_pointer(path):
+            raise ShardingError(f"{path} is a Git LFS pointer, and not the file: run git lfs pull there") from None
         where = f' at "{key}"' if key else ""
         raise ShardingError(
             f"{path} is damaged or cannot be read{where}: {error}. Load an earlier checkpoint."
         ) from error
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(64).startswith(b"version https://git-lfs")
+    return False
+
+
+def subfolders_with(folder: Path, *patterns: str) -> str:
+    """The end of an error about a folder that lacks such files, which names any of its subfolders that have one."""
+    names = sorted({file.parent.name for pattern in patterns for file in folder.glob(f"*/{pattern}")})
+    return f", such as its subfolder {some_of(names)}" if names else ""
 
 
 @contextlib.contextmanager

@@ -32,7 +32,6 @@ from shardlang.runtime import job
 from shardlang.runtime.distributed import Distributed
 
 COMPARED_BYTES = 16 << 20  # of two stored tensors at a time
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def from_pretrained(
@@ -46,6 +45,7 @@ def from_pretrained(
     cls: Any = None,
     compute_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
+    is_trainable: bool = False,
     **kwargs: Any,
 ) -> Any:
     """A transformers model, sharded on `mesh` and in eval mode. Every rank calls it, and reads only its own slices.
@@ -53,6 +53,7 @@ def from_pretrained(
     `tensor`, `fully_sharded` and `experts` are the mesh axes of `recipes.specs_for`; or else give `specs`, as to
     `shard_module`. `cls` defaults to `AutoModelForCausalLM`, and `kwargs` are those of its `from_pretrained`.
     Weights that the files lack, such as a new head, are initialised by the model, and named in a warning.
+    A PEFT adapter's folder gives a `PeftModel`, whose adapter is frozen unless `is_trainable`.
     """
     is_real = isinstance(job.transport_for(mesh), Distributed)
     if specs is not None and (tensor is not None or experts is not None):
@@ -80,9 +81,11 @@ def from_pretrained(
     if reader.conversions:  # `save_pretrained` reverses those that were used, or else the model's usual ones
         model._weight_conversions = [conversion for conversion in reader.conversions if conversion.was_used()]
     model._adjust_missing_and_unexpected_keys(info)
+    if found.adapter is not None:
+        info.missing_keys -= found.adapter.shapes.keys()
     _report(model, info, str(name_or_folder))
     if found.adapter is not None:
-        model = _with_adapter(model, *found.adapter, kwargs)
+        model = found.adapter.added_to(model, is_trainable)
     return (model, info.to_dict()) if wants_info else model
 
 
@@ -184,13 +187,6 @@ def _report(model: Any, info: Any, name: str) -> None:
     if info.unexpected_keys:
         unused = some_of(sorted(info.unexpected_keys))
         warnings.warn(f'{kind} has no place for {unused} in "{name}": not loaded', stacklevel=3)
-
-
-def _with_adapter(model: Any, path: str, name: str, kwargs: Mapping[str, Any]) -> Any:
-    from peft import PeftModel
-
-    options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
-    return PeftModel.from_pretrained(model, path, adapter_name=name, torch_device="cpu", **options)
 
 
 class _ProgressBar(Progress):

@@ -13,7 +13,7 @@ import torch
 from shardlang.checkpoint.coordinator import coordinator_of, ranks_holding
 from shardlang.core.errors import ShardingError
 from shardlang.hf import adapters
-from shardlang.hf.saving import save_pretrained, write_folder
+from shardlang.hf.saving import refuse_other_targets, save_pretrained, write_folder
 from shardlang.runtime import environment, job
 from shardlang.runtime.collective_log import format_ranks
 from shardlang.runtime.store import missing_ranks, poll
@@ -30,11 +30,7 @@ def save_as_method(
     given = options.get("state_dict")
     if given is not None and not any(isinstance(x, ShardedTensor) for x in given.values()):
         return original(folder, **options)
-    if options.get("push_to_hub") or options.get("distributed_checkpoint"):
-        raise ShardingError(
-            "a sharded model takes neither push_to_hub nor distributed_checkpoint: call "
-            "shardlang.hf.save_pretrained(model, folder) on every rank, and upload that folder from one"
-        )
+    refuse_other_targets(options)
     state = model.state_dict() if given is None else given
     is_main, ranks = options.pop("is_main_process", True), ranks_holding(state.values())
     if adapters.has_adapters(model):

@@ -48,15 +48,27 @@ def save_pretrained(
     """
     folder = Path(folder).expanduser().absolute()
     model = _unwrapped(model)
+    refuse_other_targets(adapter_options)
+    adapter_options.pop("is_main_process", None)
     BACKGROUND_SAVES.wait()
     with torch.no_grad():
         state = flatten(model.state_dict() if state_dict is None else state_dict).values
         if adapters.has_adapters(model):
             write_folder(folder, *adapters.prepare_save(model, state, adapter_options))
-        elif adapter_options:
-            raise TypeError(f"save_pretrained takes no {min(adapter_options)} for a model without PEFT adapters")
+        elif unknown := adapter_options.keys() - {"safe_serialization"}:  # which transformers passes over too
+            raise TypeError(f"save_pretrained takes no {min(unknown)} for a model without PEFT adapters")
         else:
             _save_model(model, state, folder, read_bytes(max_shard_size), variant, save_original_format)
+
+
+def refuse_other_targets(options: dict[str, Any]) -> None:
+    """Takes the options that would save anything but a folder out of `options`, and raises if one is on."""
+    asked = [options.pop(name, False) for name in ("push_to_hub", "distributed_checkpoint")]
+    if any(asked):
+        raise ShardingError(
+            "a sharded model takes neither push_to_hub nor distributed_checkpoint: call "
+            "shardlang.hf.save_pretrained(model, folder) on every rank, and upload that folder from one"
+        )
 
 
 def _save_model(

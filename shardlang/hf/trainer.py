@@ -247,6 +247,10 @@ class Trainer(transformers.Trainer):
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
 
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """transformers' `Seq2SeqTrainer`, which can evaluate with `generate`, on a mesh."""
+
+
 @functools.cache
 def _positional_names() -> list[str]:
     return list(inspect.signature(transformers.Trainer.__init__).parameters)[1:]

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME
 
 from shardlang.checkpoint.loading import load
 from shardlang.checkpoint.saving import save
@@ -84,10 +84,10 @@ def load_model(model: Any, folder: Path) -> None:
         load(model, folder, strict=not getattr(model, "_keys_to_ignore_on_save", None))
     elif (folder / TRAINED).exists():
         load(_trained(model), folder / TRAINED)
-    else:
-        from peft import get_peft_model_state_dict
+    else:  # a checkpoint of transformers' own trainer
+        from peft import load_peft_weights, set_peft_model_state_dict
 
-        load(get_peft_model_state_dict(model), folder / ADAPTER_SAFE_WEIGHTS_NAME)
+        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
 
 
 def _trained(model: nn.Module) -> dict[str, Any]:

@@ -10,15 +10,19 @@ import contextlib
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from shardlang.checkpoint.dcp_folder import METADATA
+from shardlang.checkpoint.storage import subfolders_with
 from shardlang.core.errors import ShardingError
+from shardlang.hf.stored_adapters import StoredAdapter
 from shardlang.interop.hub_models import path_or_hub_name
 
 _REPLACING = threading.Lock()
@@ -38,7 +42,7 @@ class Unloaded:
     state_dict: dict[str, Any] | None = None  # given in place of files
     settings: Any = None  # transformers' `LoadStateDictConfig`
     quantization: dict[str, Any] | None = None  # what the configuration said, and no longer says
-    adapter: tuple[str, str] | None = None  # a PEFT adapter that was named in place of its model, and its name
+    adapter: StoredAdapter | None = None  # a PEFT adapter that was named in place of its model
 
 
 def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
@@ -48,7 +52,15 @@ def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
             raise ShardingError(f"from_pretrained takes no {option}, as {reason}: leave it out")
     if not hasattr(cls := cls or AutoModelForCausalLM, "from_pretrained"):
         raise ShardingError(f"cls must be a class of transformers, such as AutoModelForSeq2SeqLM, not {cls!r}")
+    if getattr(cls, "__module__", "").partition(".")[0] == "peft":
+        raise ShardingError(
+            f"cls must be the base model's class, such as AutoModelForCausalLM, not {cls.__name__}: "
+            "an adapter's folder gives a PeftModel by itself"
+        )
     name, found = _checked_name(name), Unloaded()
+    # transformers would look for the base model in an adapter's subfolder.
+    if name is not None and options.get("subfolder") and Path(name, options["subfolder"], ADAPTER_CONFIG_NAME).exists():
+        name, options = os.path.join(name, options["subfolder"]), options | {"subfolder": ""}
 
     def note_weights(model: Any, state_dict: Any, files: Any, settings: Any) -> tuple[None, None]:
         found.files, found.state_dict, found.settings = list(files or ()), state_dict, settings
@@ -61,7 +73,8 @@ def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
         return None, config, device_map
 
     def note_adapter(model: Any, path: str, adapter_name: str, **_: Any) -> None:
-        found.adapter = path, adapter_name
+        given = options | (options.get("adapter_kwargs") or {})
+        found.adapter = StoredAdapter.open(path, adapter_name, given)
 
     with (
         _REPLACING,
@@ -77,7 +90,9 @@ def build(name: Any, cls: Any, options: dict[str, Any]) -> Unloaded:
         except Exception as error:  # the hub, the files and the configuration each have errors of their own
             is_hubs = isinstance(error, OSError) and name is not None and not os.path.isdir(name)
             where = ", from the hub, as a folder of that name does not exist" if is_hubs else ""
-            raise ShardingError(f'cannot load "{name}"{where}: {_cause(error, cls)}') from error
+            raise ShardingError(
+                f'cannot load "{name}"{where}: {_missing_config(name, options) or _cause(error, cls)}'
+            ) from error
     if found.settings is None:
         raise ShardingError(f"{cls.__name__} reads its weights in a way of its own: load it, then call shard_module")
     return found
@@ -94,6 +109,18 @@ def _checked_name(name: Any) -> str | None:
     if os.path.isfile(text := os.path.expanduser(name)):
         raise ShardingError(f"{text} is a file: give the model's folder, {Path(text).absolute().parent}")
     return path_or_hub_name(name)
+
+
+def _missing_config(name: str | None, options: Mapping[str, Any]) -> str | None:
+    """transformers says of such a folder that its configuration has no `model_type`."""
+    if name is None or not os.path.isdir(name) or options.get("config") is not None:
+        return None
+    folder, files = Path(name, options.get("subfolder") or ""), (CONFIG_NAME, ADAPTER_CONFIG_NAME)
+    if any((folder / file).exists() for file in files):
+        return None
+    if (folder / METADATA).exists():
+        return "it is a checkpoint without a configuration: build the model, shard it, and call shardlang.load"
+    return f"{folder / CONFIG_NAME} is missing: name a folder from save_pretrained{subfolders_with(folder, *files)}"
 
 
 def _cause(error: Exception, cls: Any) -> str:

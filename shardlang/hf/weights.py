@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers.modeling_utils import load_state_dict
-
 from shardlang.checkpoint import deferred
 from shardlang.checkpoint.conversions import ConvertedReader, holds_state_dict, sources_of
 from shardlang.checkpoint.deferred import Deferred
+from shardlang.checkpoint.pickled_files import TensorsReader, open_pickled
 from shardlang.checkpoint.safetensors_files import SafetensorsReader
-from shardlang.checkpoint.storage import Box, Reader, TensorInfo, reporting_damage
+from shardlang.checkpoint.storage import Reader
 from shardlang.core.errors import ShardingError
 from shardlang.hf.unloaded import Unloaded
 
@@ -48,25 +45,9 @@ def open_weights(found: Unloaded) -> ConvertedReader:
 
 def _open_files(found: Unloaded) -> Reader:
     if found.state_dict is not None:
-        return _TensorsReader(found.state_dict)
-    if found.files[0].endswith(".safetensors"):
-        return SafetensorsReader(*map(Path, found.files))
-    tensors: dict[str, Any] = {}
-    for file in found.files:
-        with reporting_damage(Path(file)):
-            tensors |= load_state_dict(file)  # it maps the file, and runs none of the pickle's code
-    return _TensorsReader(tensors)
-
-
-class _TensorsReader(Reader):
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._tensors = {key: x for key, x in tensors.items() if isinstance(x, torch.Tensor)}
-        self.entries = {key: TensorInfo(tuple(x.shape), x.dtype) for key, x in self._tensors.items()}
-        self.identity = hashlib.sha256(repr(sorted(self.entries.items())).encode()).hexdigest()
-
-    def read(self, key: str, box: Box) -> None:
-        box.data.copy_(deferred.part(self._tensors[key], deferred.region_at(box.offsets, box.data.shape)))
+        return TensorsReader(found.state_dict)
+    files = list(map(Path, found.files))
+    return SafetensorsReader(*files) if files[0].suffix == ".safetensors" else open_pickled(*files)
 
 
 def _scaled(tensors: dict[str, Deferred], suffix: str, settings: Mapping[str, Any], path: Path) -> dict[str, Deferred]:

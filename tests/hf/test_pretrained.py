@@ -1,5 +1,6 @@
 """From transformers' folders into shards, and back."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -45,7 +46,7 @@ def test_a_folder_comes_back_as_transformers_wrote_it(name, tmp_path):
     model = sl.hf.from_pretrained(tmp_path / "in", MESH, specs=EVERYWHERE, cls=type(plain))
     assert not model.training and all(isinstance(x, sl.ShardedTensor) for x in tensors_of(model).values())
     exact(tensors_of(model), tensors_of(plain))
-    sl.hf.save_pretrained(model, tmp_path / "out", max_shard_size="10KB")
+    sl.hf.save_pretrained(model, tmp_path / "out", max_shard_size="10KB", safe_serialization=True, push_to_hub=False)
     assert (tmp_path / "out/model.safetensors.index.json").exists()
     exact(stored(tmp_path / "out"), stored(tmp_path / "in"))
     exact(tensors_of(type(plain).from_pretrained(tmp_path / "out")), tensors_of(plain))
@@ -121,6 +122,39 @@ def test_a_pickled_base_model_with_both_tied_weights(differ, tmp_path):
     sl.hf.save_pretrained(model, tmp_path / "out")
     assert ("lm_head.weight" in stored(tmp_path / "out")) == differ
     exact(Causal.from_pretrained(tmp_path / "out").state_dict(), Causal.from_pretrained(tmp_path).state_dict())
+
+
+def test_load_reads_pickled_files_by_their_index_and_converts_their_keys(tmp_path):
+    plain = saved("mixtral", tmp_path)
+    tensors = {key: x.clone() for key, x in stored(tmp_path).items()}
+    homes = {key: f"pytorch_model-0000{i % 2 + 1}-of-00002.bin" for i, key in enumerate(tensors)}
+    for i, file in enumerate(set(homes.values())):
+        part = {key: x for key, x in tensors.items() if homes[key] == file}
+        torch.save(part, tmp_path / file, _use_new_zipfile_serialization=bool(i))
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    (tmp_path / "model.safetensors").unlink()
+    with torch.device("meta"):
+        model = sl.shard_module(type(plain)(plain.config), EVERYWHERE, MESH)
+    sl.load(model.to_empty(device=sl.device(MESH)), tmp_path)
+    exact(model.state_dict(), plain.state_dict())
+
+
+def test_a_folder_that_is_incomplete_says_what_it_lacks(tmp_path):
+    plain = saved("llama", tmp_path / "run", max_shard_size="20KB")
+
+    def refused(folder, message):
+        for load in (lambda: sl.load(plain, folder), lambda: sl.hf.from_pretrained(folder, MESH)):
+            with pytest.raises(sl.ShardingError, match=message):
+                load()
+
+    refused(tmp_path, "is missing.* such as its subfolder run")
+    first = min(tmp_path.glob("run/model-*"))
+    first.unlink()
+    refused(tmp_path / "run", f"{first.name} is missing")
+    first.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    refused(tmp_path / "run", "git lfs pull")
+    (tmp_path / "run/model.safetensors.index.json").unlink()
+    refused(tmp_path / "run", "lacks the index|no file named model.safetensors")
 
 
 def test_eight_bit_weights_are_scaled_or_refused(tmp_path):
@@ -268,6 +302,39 @@ def test_an_adapter_is_added_trained_saved_loaded_and_merged(kind, tmp_path):
         assert layouts(merged) == layouts(base())
         merged.save_pretrained(tmp_path / "merged")
         same(Causal.from_pretrained(tmp_path / "merged")(**batch).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_with_new_tokens_and_a_new_head_loads_from_a_subfolder(tmp_path):
+    peft = pytest.importorskip("peft")
+    saved("llama", tmp_path / "base", tie_word_embeddings=True)
+    kind, ids = transformers.AutoModelForSequenceClassification, torch.tensor([[4, 44, 9]])
+    plain = kind.from_pretrained(tmp_path / "base")
+    plain.resize_token_embeddings(45, mean_resizing=False)
+    plain = peft.get_peft_model(plain, peft.LoraConfig(r=2, init_lora_weights=False, task_type="SEQ_CLS"))
+    plain.save_pretrained(tmp_path / "run/last")
+    options = {"cls": kind, "subfolder": "last", "is_trainable": True, "output_loading_info": True}
+    model, info = sl.hf.from_pretrained(tmp_path / "run", MESH, tensor="tp", **options)
+    assert not info["missing_keys"]
+    for each in (model, plain):
+        each(ids).logits.square().sum().backward()
+    same(gradients(model), gradients(plain))
+    with pytest.raises(sl.ShardingError, match="holds a PEFT adapter"):
+        sl.load(model, tmp_path / "run/last")
+    with pytest.raises(sl.ShardingError, match="the base model's class"):
+        sl.hf.from_pretrained(tmp_path / "run/last", MESH, cls=peft.AutoPeftModelForCausalLM)
+
+
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 2}][: 1 + LONG])
+def test_a_static_cache_is_split_as_its_keys_are(options):
+    plain, ids = models.build("llama", num_hidden_layers=1).eval(), torch.arange(3, 12).view(3, 3)
+    model = sl.shard_module(copy.deepcopy(plain), sl.recipes.specs_for(plain, tensor="tp"), MESH)
+    options = options | {"cache_implementation": "static", "disable_compile": True, "return_dict_in_generate": True}
+    found = model.generate(sl.shard(ids, "S{dp}R", MESH), max_new_tokens=2, **options)
+    expected = plain.generate(ids, max_new_tokens=2, **options)
+    layer, plain_layer = found.past_key_values.layers[0], expected.past_key_values.layers[0]
+    same((found.sequences, layer.keys, layer.values), (expected.sequences, plain_layer.keys, plain_layer.values))
+    assert str(layer.keys.spec) == str(layer.values.spec) == "S0S1RR" and sl.layout_of(plain_layer.keys) is None
 
 
 @pytest.mark.filterwarnings("ignore::shardlang.FallbackWarning")

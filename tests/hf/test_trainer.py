@@ -180,6 +180,30 @@ def test_other_kinds_of_model(name, tmp_path):
     assert_alike(*both(tmp_path, models.build(name), model, 2, args, {"mesh": mesh}, **data), 1e-3)
 
 
+@long
+def test_evaluation_by_generating(tmp_path):
+    def predictions(kind, model, rows):
+        options = {"per_device_eval_batch_size": rows, "predict_with_generate": True, "generation_max_length": 4}
+        args = transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, disable_tqdm=True, **options)
+        return make(kind, model, args).predict(texts(5)).predictions
+
+    found = predictions(sl.hf.Seq2SeqTrainer, sharded(models.build("t5"), MESH), 2)
+    assert found.tolist() == predictions(transformers.Seq2SeqTrainer, models.build("t5"), 4).tolist()
+
+
+@long
+def test_a_prompt_resumes_from_a_checkpoint_of_transformers_own_trainer(tmp_path):
+    def run(kind, model, rows, resume=None):
+        model = peft.get_peft_model(model, peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+        args = arguments(tmp_path / str(rows), rows, save_strategy="steps", save_steps=2)
+        trainer = make(kind, model, args, train_dataset=texts(9))
+        trainer.train(resume)
+        return trainer
+
+    expected = run(transformers.Trainer, build(), 4)
+    assert_alike(run(sl.hf.Trainer, sharded(build(), MESH), 2, tmp_path / "4/checkpoint-2"), expected)
+
+
 def with_lora(model):
     torch.manual_seed(1)
     return peft.get_peft_model(
