@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ def _mix(counter: Tensor) -> Tensor:
 
 
 def _fill_shard(shard: Tensor, key: int | Tensor, layout: Layout, position: int, transform: Transform) -> None:
+    if shard.is_meta:
+        return
     holdings, strides = layout.holdings(position), dense_stride(layout.shape)
     block = _CPU_BLOCK if shard.is_cpu else _GPU_BLOCK
     if _torch.is_faking():  # for a compiler, which needs no scratch memory
@@ -54,22 +56,23 @@ def _fill_shard(shard: Tensor, key: int | Tensor, layout: Layout, position: int,
     # A key is not negative, so `zero` is 0. A compiler cannot know that, and so does not take the products below,
     # which overflow on purpose, for arithmetic on indices.
     zero = key >> 63
-
-    def fill(part: Tensor, starts: tuple[int, ...]) -> None:
-        if part.numel() > block:
-            dim = next(d for d, size in enumerate(part.shape) if size > 1)
-            step = max(1, block * part.shape[dim] // part.numel())
-            for i, piece in enumerate(part.split(step, dim)):
-                fill(piece, (*starts[:dim], starts[dim] + i * step, *starts[dim + 1 :]))
-            return
+    for part, starts in _blocks(shard, (0,) * shard.ndim, block):
         counter = key.clone() if isinstance(key, Tensor) else key_tensor(key, shard.device)
         for holding, stride, start, size in zip(holdings, strides, starts, part.shape, strict=True):
             index = to_global(holding, torch.arange(start, start + size, device=shard.device))
             counter = counter.unsqueeze(-1) + index * (zero + _signed(stride * _GAMMA))
         part.copy_(transform(_mix(counter)))
 
-    if not shard.is_meta:
-        fill(shard, (0,) * shard.ndim)
+
+def _blocks(part: Tensor, starts: tuple[int, ...], limit: int) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
+    """Views of at most `limit` elements that cover `part`, each with its first index."""
+    if part.numel() <= limit:
+        yield part, starts
+        return
+    dim = next(d for d, size in enumerate(part.shape) if size > 1)
+    step = max(1, limit * part.shape[dim] // part.numel())
+    for i, piece in enumerate(part.split(step, dim)):
+        yield from _blocks(piece, (*starts[:dim], starts[dim] + i * step, *starts[dim + 1 :]), limit)
 
 
 def fill(x: ShardedTensor, transform: Transform, generator: Any, steady: bool = False) -> ShardedTensor:
