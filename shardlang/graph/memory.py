@@ -31,13 +31,16 @@ def added(uses: Iterable[MemoryUse]) -> MemoryUse:
     return MemoryUse(*map(sum, zip(*uses, strict=True)))
 
 
-def memory_over_step(programs: Sequence[Program], results: int, held: MemoryUse | None = None) -> list[MemoryUse]:
+def memory_over_step(
+    programs: Sequence[Program], results: int, held: MemoryUse | None = None, accumulates: bool = False
+) -> list[MemoryUse]:
     """The memory during each instruction of a forward program, and then of its backward one, if there is one.
 
     The first `results` outputs of forward stay with the caller, and the rest are saved for backward. `held` is there
-    all the time, and stands for forward's inputs. For the gradients on their way, see `with_reductions`.
+    all the time, and stands for forward's inputs. For the gradients on their way, see `with_reductions`. If the step
+    `accumulates`, they are added to those in `held`, and so do not stay.
     """
-    ledger, uses = _Ledger(programs, results, held or MemoryUse()), []
+    ledger, uses = _Ledger(programs, results, held or MemoryUse(), accumulates), []
     for program in programs:
         for step, dead in zip(program.body, program.last_uses(), strict=True):
             uses.append(ledger.run(step))
@@ -53,13 +56,14 @@ def activation_bytes(programs: Sequence[Program], results: int) -> int:
 class _Ledger:
     """Counts the live values that share each memory, and the bytes of each kind."""
 
-    def __init__(self, programs: Sequence[Program], results: int, held: MemoryUse) -> None:
+    def __init__(self, programs: Sequence[Program], results: int, held: MemoryUse, accumulates: bool) -> None:
         forward, last = programs[0], programs[-1]
         self._saved = dict(zip(last.inputs, forward.outputs[results:], strict=False)) if len(programs) > 1 else {}
         self._inputs = set(forward.inputs)
         emitted = {step.reads[0] for step in last.body if isinstance(step, Emit)}
         unreduced = {transfer.reads[0] for transfer in last.transfers() if not emitted.isdisjoint(transfer.makes)}
-        self._kept = {value.memory for value in emitted if not (value.is_sharded and value.meta.layout.pending)}
+        reduced = {value.memory for value in emitted if not (value.is_sharded and value.meta.layout.pending)}
+        self._kept = set() if accumulates else reduced
         self._gradients = {value.memory for value in emitted | unreduced}
         self._users: dict[Value, int] = {}
         self._buffers: dict[Value, tuple[str, int]] = {}  # the kind and size of what is not just a tensor

@@ -79,17 +79,30 @@ class Planner:
         return cheapest_within(budget, self._recomputation, stages[1].program, hardware, peaks, thorough=may_refuse)
 
     def _choose_prefetch(self, stages: list[Lowered], budget: int | None) -> list[Prefetch]:
-        held, peak = self._held._replace(gradients=0), self._constraints.stage_peak
+        peak = self._constraints.stage_peak
         if peak is None or budget is None:
-            return choose_prefetch(stages, self._results, held, budget)
-        ways = [choose_prefetch(stages, self._results, held, None), [ONE_WEIGHT_AHEAD] * 2]
+            return choose_prefetch(stages, self._memory_of, budget)
+        ways = [choose_prefetch(stages, self._memory_of, None), [ONE_WEIGHT_AHEAD] * 2]
         return next((way for way in ways if peak(list(map(_prefetching, stages, way))) <= budget), [NONE_AHEAD] * 2)
 
     def _peak(self, prefetch: Prefetch, chosen: Choice) -> int:
         if peak := self._constraints.stage_peak:
             return peak([_prefetching(stage, prefetch) for stage in self._step_with(chosen)])
-        programs, held = [stage.as_priced(prefetch) for stage in self._step_with(chosen)], self._held
-        return max(use.total for use in (held, *memory_over_step(programs, self._results, held._replace(gradients=0))))
+        programs = [stage.as_priced(prefetch) for stage in self._step_with(chosen)]
+        return max(use.total for use in (self._held, *self._memory_of(programs)))
+
+    def _memory_of(self, programs: Sequence[Program]) -> list[MemoryUse]:
+        held = self._held._replace(gradients=self._earlier_gradients())
+        return memory_over_step(programs, self._results, held, self._lookahead.trace.accumulates)
+
+    def _earlier_gradients(self) -> int:
+        """The bytes that other micro-batches have left. Deferred gradients wait unreduced, in the parameter's dtype."""
+        trace = self._lookahead.trace
+        if not trace.defers:
+            return self._held.gradients if trace.accumulates else 0
+        routes = self._lookahead.usual_step()[-1].reductions
+        unreduced = (route.src.with_dtype(trace.forward.inputs[i].meta.dtype) for i, route in routes.items())
+        return max(self._held.gradients, sum(layout.nbytes for layout in unreduced))
 
     @functools.cached_property
     def _held(self) -> MemoryUse:

@@ -8,9 +8,9 @@ ahead. The choice depends only on the programs, so all ranks and `price` make th
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from shardlang.graph.memory import MemoryUse, memory_over_step
+from shardlang.graph.memory import MemoryUse
 from shardlang.graph.program import Program
 from shardlang.graph.timeline import timeline
 from shardlang.jit.lowering import Lowered
@@ -26,14 +26,16 @@ BLOCK_SAVING = 0.03  # of the time, for fused ops and fewer calls, which the tim
 WORTH_MEMORY = 0.005  # of the time, that going further ahead must save
 
 
-def choose_prefetch(stages: Sequence[Lowered], results: int, held: MemoryUse, budget: int | None) -> list[Prefetch]:
-    """For forward, and for backward if there is one. `results` and `held` are as in `memory_over_step`."""
+def choose_prefetch(
+    stages: Sequence[Lowered], memory_of: Callable[[Sequence[Program]], list[MemoryUse]], budget: int | None
+) -> list[Prefetch]:
+    """For forward, and for backward if there is one. `memory_of` gives the memory during each instruction."""
     usual = [stage.as_priced(ONE_WEIGHT_AHEAD) for stage in stages]
-    limit = budget or (1 + SPARE_MEMORY) * max(use.total for use in (held, *memory_over_step(usual, results, held)))
+    limit = budget or (1 + SPARE_MEMORY) * max((use.total for use in memory_of(usual)), default=0)
 
     def fits(number: int, program: Program) -> bool:
         programs = [*usual[:number], program]
-        own = memory_over_step(programs, results, held)[sum(len(earlier.body) for earlier in usual[:number]) :]
+        own = memory_of(programs)[sum(len(earlier.body) for earlier in usual[:number]) :]
         return all(use.total <= limit for use in own)
 
     def best_for(number: int, stage: Lowered) -> Prefetch:

@@ -82,6 +82,7 @@ class _StepTracer(Tracer):
     def __init__(self, totals: Sequence[Place], drop_masks: bool, buffer_layouts: Mapping[int, Layout]) -> None:
         super().__init__(abstract_value, drop_masks, buffer_layouts)
         self.totals, self.numbers = totals, list[HostNumber]()
+        self.accumulates = self.defers = False  # as in `Trace`
         self.trains = False  # whether it has used a gradient, an optimizer or a schedule
         self.parts: list[_Closed | Call] = []
         self.earlier: dict[int, Value] = {}  # by a traced tensor's id, its first value in a closed segment
@@ -242,6 +243,7 @@ class _StepTracer(Tracer):
         self._close(_Backward(losses, list(tangents.values()), by_input))
         present = [tangent is not None for tangent in given]
         run = functools.partial(_run_backward, present, gradients.is_deferring())
+        self.defers |= gradients.is_deferring()
         name = "backward, deferring" if gradients.is_deferring() else "backward"
         self._call(name, run, [*losses, *(tangent for tangent in given if tangent is not None)])
         self._reached([rows[i] for i in grads])
@@ -249,7 +251,8 @@ class _StepTracer(Tracer):
     def _reached(self, rows: list[Any]) -> None:
         """A backward pass has added to their gradients."""
         for row in rows:
-            known = self.gradients.setdefault(id(row.real), _Gradient(True))
+            known = self.gradients.setdefault(id(row.real), _Gradient(False))
+            self.accumulates |= known.exists and isinstance(row.real, nn.Parameter)
             known.exists, known.is_current = True, False
         if any(row.history is not None or _torch.count_hooks(row.real) for row in rows):
             self.read_gradient = _unknown_gradient  # type: ignore[method-assign]
@@ -390,6 +393,8 @@ class _StepTracer(Tracer):
             optimizer_axes={
                 v: getattr(self._real(t), "_gradient_axes", ()) for v, t in zip(inputs, given, strict=True)
             },
+            accumulates=self.accumulates and bool(losses),
+            defers=self.accumulates and self.defers and bool(losses),
         )
         on_gradients = not losses and not self.gradient_tensors.isdisjoint(map(id, given))
         return Segment(

@@ -44,6 +44,8 @@ class Trace:
     places: tuple[int, ...]  # for each tensor in the skeleton, its place among the call's tensors
     assigned: tuple[tuple[Any, Any], ...]  # the home and the key of each such value
     optimizer_axes: Mapping[Value, tuple[int, ...]] = attrs.Factory(dict)  # by parameter, those of `shard_optimizer`
+    accumulates: bool = False  # whether it is a part of a step that adds up the gradients of several backward passes
+    defers: bool = False  # whether that step has a backward pass under `defer_gradients`
 
     @functools.cached_property
     def joint(self) -> Program:

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import itertools
 import pickle
 import random
 import re
+import weakref
 
 import models
 import pytest
@@ -205,6 +207,38 @@ def test_the_priced_peak_is_within_a_tenth_of_the_allocators(dtype, share):
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     held = 3 * sum(parameter.sharding.nbytes for parameter in model.parameters())  # with Adam's state
     assert solution.peak == pytest.approx(held + max(itertools.accumulate(changes)), rel=0.1)
+
+
+@pytest.mark.parametrize("defers", [False, True][: 1 + LONG])
+def test_a_whole_step_counts_the_gradients_of_its_earlier_micro_batches(defers):
+    plain, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), torch.randn(512, 8)
+    model, rows = sl.shard_module(copy.deepcopy(plain), {"*": "S0..."}, sl.Mesh(2)), sl.shard(x, "S0R", sl.Mesh(2))
+
+    def step(model, x, zeroes):
+        with sl.defer_gradients() if defers else torch.enable_grad():
+            model(x).square().mean().backward()
+        if zeroes:
+            model.zero_grad()
+        model(x).square().mean().backward()
+
+    apart, added = (smallest(lambda memory: sl.jit(step, memory=memory)(model, rows, z)) for z in (True, False))  # noqa: B023
+    weights = sum(p.nbytes for p in plain.parameters())
+    assert 0.4 * weights < (added - apart) / (1 + defers) <= 0.5 * weights
+    sl.jit(step, memory=added)(model, rows, False)
+    step(plain, x, False)
+    same(gradients(model), gradients(plain), **CLOSE)
+
+
+def test_no_dropout_mask_waits_for_the_garbage_collector():
+    mask = sl.zeros((6, 4), "S0R", MESH)
+    shard = weakref.ref(mask._local.shards[0])
+    gc.disable()
+    try:
+        mask.bernoulli_(0.5)
+        del mask
+        assert shard() is None
+    finally:
+        gc.enable()
 
 
 def stack(blocks=6):
