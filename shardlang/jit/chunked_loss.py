@@ -71,6 +71,7 @@ class ChunkedLoss:
     gradients: tuple[Apply, ...]  # the products and sums that take the logits' gradient to the head's operands
     of_rows: frozenset[Apply]  # those of them that have a row for each row of the logits
     others: tuple[Value, ...]  # the numbers and vectors that the steps read, such as a bias
+    smoothing: float  # a counted row's loss is lowered by this times the sum of its log-probabilities
 
     def __repr__(self) -> str:
         return "chunked_loss"
@@ -133,10 +134,14 @@ class ChunkedLoss:
             if source is not None:
                 made[step.makes[0]] = made[source]
             elif step is self.loss:
-                sums.add_loss(*aten.nll_loss_forward(made[step.reads[0]], *options))
+                loss, total = aten.nll_loss_forward(made[step.reads[0]], *options)
+                sums.add_loss(self._smoothed(loss, made[step.reads[0]], labels), total)
             elif step.op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
                 one, scores = _one(x, step.reads[0].meta.dtype), made[step.reads[1]]
                 made[step.makes[0]] = aten.nll_loss_backward(one if grad is None else grad, scores, *options, one)
+                if self.smoothing:
+                    is_counted = (labels != self._ignored).unsqueeze(1)
+                    made[step.makes[0]].sub_(is_counted.to(scores.dtype), alpha=self.smoothing)
             elif step in self.gradients:
                 sums.add_gradient(step, [made.get(value) for value in step.reads], x)
             else:
@@ -144,6 +149,12 @@ class ChunkedLoss:
                 if step.op in (aten._log_softmax.default, aten._log_softmax_backward_data.default):
                     args = (*args[:-2], 1, args[-1])
                 made[step.makes[0]] = step.op(*args, **kwargs)
+
+    def _smoothed(self, loss: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+        if not self.smoothing:
+            return loss
+        rows = scores.sum(1, dtype=wide(scores.dtype)).masked_fill(labels == self._ignored, 0)
+        return _cast_terms(loss, rows.dtype) - self.smoothing * rows.sum()
 
 
 class _Sums:

@@ -16,6 +16,7 @@ import torch
 from shardlang import _torch
 from shardlang.graph.program import Apply, Program, Value
 from shardlang.jit.chunked_loss import MIN_CHUNK, ChunkedLoss, RowSlice, scale_gradient
+from shardlang.jit.label_smoothing import without_smoothing
 from shardlang.jit.simplify import is_pure, makes_only_zeros, zeros
 from shardlang.jit.traces import Trace
 from shardlang.ops.losses import MEAN, NONE
@@ -39,7 +40,7 @@ def with_chunked_losses(trace: Trace, unused: Collection[int] = (), may_repeat: 
     for loss in [step for step in trace.forward.body if step.op in _LOSSES]:
         head = _head_of(loss, trace.forward.makers) if may_repeat or loss.call.args[3] != NONE else None
         if head is not None and _size(head.makes[0]) >= 2 * MIN_CHUNK and not trace.reshapes_in_place:
-            region = _Region(trace, head, loss, unused)
+            region = _Region(*without_smoothing(trace, loss), head, loss, unused)
             trace = region.replaced() if region.is_closed() else trace
     return trace
 
@@ -61,7 +62,8 @@ class _Logits(NamedTuple):
 
 
 class _Region:
-    def __init__(self, trace: Trace, head: Apply, loss: Apply, unused: Collection[int]) -> None:
+    def __init__(self, trace: Trace, smoothing: float, head: Apply, loss: Apply, unused: Collection[int]) -> None:
+        self._smoothing = smoothing
         self._trace, self._head, self._loss, self._unused = trace, head, loss, unused
         self._zero = zeros(trace, trace.tangents.keys() & set(unused))
         self._values = {head.makes[0]: _Logits(1)}
@@ -124,7 +126,7 @@ class _Region:
         head, loss, sources = self._head, self._loss, {step: self._steps[step] for step in steps}
         gradients = tuple(step for step in self._gradients if step in sources)
         slices, others = self._values[loss.reads[0]].slices, tuple(self._others)
-        op = ChunkedLoss(head, loss, sources, slices, gradients, frozenset(self._of_rows), others)
+        op = ChunkedLoss(head, loss, sources, slices, gradients, frozenset(self._of_rows), others, self._smoothing)
         reads = (*head.reads, loss.reads[1], *others, *row_gradients)
         call = LocalCall(op, tuple(map(Argument, range(len(reads)))))
         return Apply(reads, makes, call, tuple(range(len(makes))), like.phase, like.scope, like.backward)

@@ -79,12 +79,15 @@ CHUNKED = {
     "shifted": lambda logits, labels: flat(logits[:, :-1].contiguous(), labels[:, 1:]),
     "transposed": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
     "soft cap": lambda logits, labels: flat(torch.tanh(logits / 2) * 2, labels),
+    "smoothed": lambda logits, labels: flat(logits, labels, label_smoothing=0.1, ignore_index=7),
     "all ignored": lambda logits, labels: flat(logits, labels * 0 - 100),
     "none counted": lambda logits, labels: flat(logits, labels * 0 - 100, reduction="sum") / (labels < 0).sum(),
 }
 WHOLE = {
     "each row": lambda logits, labels: flat(logits, labels, reduction="none").square(),
-    "smoothed": lambda logits, labels: flat(logits, labels, label_smoothing=0.1),
+    "smoothed and weighted": lambda logits, labels: flat(
+        logits, labels, label_smoothing=0.1, weight=torch.ones(CLASSES)
+    ),
     "z-loss": lambda logits, labels: flat(logits, labels) + logits.logsumexp(-1).square().mean(),
     "rows reordered": lambda logits, labels: flat(logits.transpose(0, 1), labels.t()),
     "scaled by row": lambda logits, labels: flat(logits * (labels % 3).unsqueeze(-1), labels),
