@@ -26,6 +26,7 @@ from shardlang.core.errors import ShardingError
 def for_state(reader: Reader, state: Any, path: Path) -> Reader:
     """`reader`, converted if `state` is a transformers model that is not stored as its own state dict."""
     model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    state = getattr(state, "__wrapped__", state)  # a jitted module has the module's keys
     if not isinstance(state, torch.nn.Module) or not isinstance(reader, SafetensorsReader | TensorsReader):
         return reader
     folder = path if path.is_dir() else path.parent

@@ -362,7 +362,10 @@ class _Loader:
             self.missing += keys
             return []
         close = difflib.get_close_matches(keys[0], self.reader.entries, 3, 0)
-        raise ShardingError(f'{self.path} has no "{keys[0]}". Its closest keys: {", ".join(close) or "none"}.')
+        problem = f'{self.path} has no "{keys[0]}". Its closest keys: {", ".join(close) or "none"}.'
+        if isinstance(self.state, Mapping) and (self.path / "config.json").exists():
+            problem += "\n  To convert the keys of transformers' folder, give the model itself as the state."
+        raise ShardingError(problem)
 
     def _add_read(self, keys: list[str]) -> None:
         """Check the data of one tensor, which the state holds under all these `keys`."""

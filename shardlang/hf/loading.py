@@ -77,7 +77,11 @@ def from_pretrained(
         materialize(model)
         state = model.state_dict(keep_vars=True)
         load_from({name: state[name] for name in names}, path, lambda _: reader, progress=_ProgressBar)
-        _initialise_the_rest(model, [state[name] for name in names], mesh)
+        loaded = [state[name] for name in names]
+        _initialise_the_rest(model, loaded, mesh)
+    for x in loaded:  # transformers makes each weight that it reads trainable, even one that the model had frozen
+        if isinstance(x, torch.nn.Parameter):
+            x.requires_grad_(x.is_floating_point())
     if reader.conversions:  # `save_pretrained` reverses those that were used, or else the model's usual ones
         model._weight_conversions = [conversion for conversion in reader.conversions if conversion.was_used()]
     model._adjust_missing_and_unexpected_keys(info)

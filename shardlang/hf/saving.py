@@ -30,6 +30,7 @@ from shardlang.core.text import read_bytes
 from shardlang.hf import adapters
 
 DRAFT = ".shardlang-draft-"
+_WRAPPED = ("_orig_mod", "__wrapped__", "module")  # the attributes in which wrappers keep a model
 
 
 def save_pretrained(
@@ -110,12 +111,11 @@ def _save_model(
 
 
 def _unwrapped(model: Any) -> Any:
-    """Less `DistributedDataParallel` or `torch.compile`."""
+    """Less `jit`, a pipeline, `DistributedDataParallel` or `torch.compile`."""
     kinds = (PreTrainedModel, getattr(sys.modules.get("peft"), "PeftModel", ()))
     inner = model
-    while isinstance(inner, torch.nn.Module) and not isinstance(inner, kinds):
-        children = dict(inner.named_children())
-        inner = children.get("module", children.get("_orig_mod"))
+    while inner is not None and not isinstance(inner, kinds):
+        inner = next((getattr(inner, name) for name in _WRAPPED if hasattr(inner, name)), None)
     if not isinstance(inner, kinds):
         raise TypeError(
             f"save_pretrained takes a transformers or PEFT model, not a {type(model).__name__}: use shardlang.save"

@@ -16,6 +16,11 @@ from shardlang.tensor.sharded import ShardedTensor
 
 def mesh_of(model: nn.Module, given: Mesh | None) -> Mesh:
     """The one mesh of all the model's sharded parameters."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"the trainer takes a module, not a {type(model).__name__}: load a name with shardlang.hf.from_pretrained, "
+            "and in the place of a jitted model pass the model and jit=True"
+        )
     if given is not None and not isinstance(given, Mesh):
         raise TypeError(f"mesh must be a Mesh, such as Mesh((2, 4)), not {type(given).__name__}")
     mesh = given

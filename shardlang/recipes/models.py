@@ -74,7 +74,8 @@ def bare_copy(model: nn.Module) -> nn.Module:
     """A copy on the meta device, without hooks, adapters or fused attention. Running it cannot change the model."""
     replaced: dict[int, Any] = {}
     for module in model.modules():
-        for tensor in leaves_of(vars(module), torch.Tensor):  # parameters, buffers, and any state from an earlier call
+        # With a `compute_dtype`, parameters are in no dict. Besides buffers, there may be state from an earlier call.
+        for tensor in [*module.parameters(recurse=False), *leaves_of(vars(module), torch.Tensor)]:
             empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
             replaced[id(tensor)] = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
         for name, table in vars(module).items():

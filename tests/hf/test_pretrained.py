@@ -10,6 +10,7 @@ from pathlib import Path
 import models
 import pytest
 import safetensors.torch
+import small_models
 import torch
 import torch.distributed as dist
 import transformers
@@ -46,13 +47,15 @@ def test_a_folder_comes_back_as_transformers_wrote_it(name, tmp_path):
     model = sl.hf.from_pretrained(tmp_path / "in", MESH, specs=EVERYWHERE, cls=type(plain))
     assert not model.training and all(isinstance(x, sl.ShardedTensor) for x in tensors_of(model).values())
     exact(tensors_of(model), tensors_of(plain))
-    sl.hf.save_pretrained(model, tmp_path / "out", max_shard_size="10KB", safe_serialization=True, push_to_hub=False)
+    sl.hf.save_pretrained(
+        sl.jit(model), tmp_path / "out", max_shard_size="10KB", safe_serialization=True, push_to_hub=False
+    )
     assert (tmp_path / "out/model.safetensors.index.json").exists()
     exact(stored(tmp_path / "out"), stored(tmp_path / "in"))
     exact(tensors_of(type(plain).from_pretrained(tmp_path / "out")), tensors_of(plain))
 
     fresh = sl.shard_module(models.build(name), EVERYWHERE, sl.Mesh((3, 1), ("dp", "tp")))
-    assert sl.load(fresh, tmp_path / "in") == ([], [])
+    assert sl.load(sl.jit(fresh) if name == "gpt_neox" else fresh, tmp_path / "in") == ([], [])
     exact(fresh.state_dict(), plain.state_dict())
 
 
@@ -63,6 +66,12 @@ def test_a_loaded_model_has_the_layouts_and_roles_of_one_sharded_in_memory(tmp_p
     same(model(**batch).logits, plain(**batch).logits)
     sl.shard_module(plain, sl.recipes.specs_for(plain, **axes), MESH, fully_sharded="dp")
     assert [x._local.meta for x in model.parameters()] == [x._local.meta for x in plain.parameters()]
+
+
+def test_the_weights_that_train_are_those_that_transformers_would_train(tmp_path):
+    small_models.build("roformer", num_hidden_layers=1).save_pretrained(tmp_path)  # it freezes its table of positions
+    model, plain = sl.hf.from_pretrained(tmp_path, MESH, fully_sharded="dp"), Causal.from_pretrained(tmp_path)
+    assert [x.requires_grad for x in model.parameters()] == [x.requires_grad for x in plain.parameters()]
 
 
 def test_each_rank_reads_only_what_its_shards_are_made_of(tmp_path, monkeypatch):

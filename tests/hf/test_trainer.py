@@ -323,6 +323,8 @@ def test_what_cannot_work_is_refused(tmp_path):
     args = arguments(tmp_path, 1)
     with pytest.raises(sl.ShardingError, match="pass mesh="):
         sl.hf.Trainer(model, args)
+    with pytest.raises(TypeError, match="jit=True"):
+        sl.hf.Trainer(sl.jit(model), args, mesh=mesh)
     trainer = sl.hf.Trainer(model, args, mesh=mesh)
     with pytest.raises(sl.ShardingError, match="the mesh that the whole model is sharded on"):
         sl.hf.Trainer(model, args, mesh=sl.Mesh(3))

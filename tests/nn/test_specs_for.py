@@ -163,6 +163,12 @@ def test_the_model_and_its_configuration_are_left_as_they_were():
     assert torch.equal(torch.get_rng_state(), before[2]) and loss_of(model, batch) == before[0]
 
 
+def test_a_sharded_model_with_a_compute_dtype_gets_the_plain_ones_specs():
+    model = small_models.build("phi3", num_hidden_layers=1)
+    specs = specs_for(model, "tp", "dp")
+    assert specs_for(sl.shard_module(model, specs, MESH, compute_dtype=torch.bfloat16), "tp", "dp") == specs
+
+
 def test_layers_that_stay_whole_are_named():
     model = small_models.build("gpt_neox")
     for layer in model.gpt_neox.layers:
