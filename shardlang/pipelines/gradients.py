@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -28,16 +29,16 @@ class Gradients:
         self.slices, self.givers = slices, givers
         self._terms: dict[tuple[int, int], dict[AbstractValue, LocalShards]] = collections.defaultdict(dict)
 
-    def add(self, tensor: torch.Tensor, index: int, meta: AbstractValue, shards: Shards) -> None:
-        """Add a term that slice `index` has made. Its shards become the sum's."""
+    def add(self, tensor: torch.Tensor, index: int, meta: AbstractValue, shards: Shards) -> Shards:
+        """Add a term that slice `index` has made. Returns the sum's shards, which are those of its first term."""
         terms = self._terms[id(tensor), index]
         if meta in terms:
-            for total, shard in zip(terms[meta].shards, shards * len(terms[meta].shards), strict=False):
-                total.add_(shard)
-            return
-        term = self.slices.local(meta, index, shards)
-        dtype = gradient_meta(tensor, meta.dtype).dtype if _has_reducer(tensor) else meta.dtype  # type: ignore[arg-type]
-        terms[meta] = term if dtype is meta.dtype else cast(term, dtype)
+            add_to(terms[meta].shards, shards)
+        else:
+            term = self.slices.local(meta, index, shards)
+            dtype = gradient_meta(tensor, meta.dtype).dtype if _has_reducer(tensor) else meta.dtype  # type: ignore[arg-type]
+            terms[meta] = term if dtype is meta.dtype else cast(term, dtype)
+        return terms[meta].shards
 
     def finish(self) -> None:
         """Add the sums to `.grad`. A rank outside a parameter's slice gives it a gradient with no shards."""
@@ -89,6 +90,12 @@ class Gradients:
             if rank not in held:
                 held[rank] = torch.zeros(shape, dtype=meta.dtype, device=meta.device)
         return wrap(LocalShards(meta, [held[rank] for rank in ranks]))
+
+
+def add_to(totals: Shards, shards: Shards) -> None:
+    """A plain term has one shard for all of a simulated slice's ranks."""
+    for total, shard in zip(totals, itertools.cycle(shards)):
+        total.add_(shard)
 
 
 def _has_reducer(tensor: torch.Tensor) -> bool:

@@ -46,6 +46,8 @@ class Rows(NamedTuple):
         if not self.are_in(tensor):
             return tensor
         part = self.parts[index]
+        if self.groups == 1 and not isinstance(tensor, ShardedTensor):
+            return tensor[part.start : part.stop]
         rows = tensor.unflatten(0, (self.groups, -1))[:, part.start : part.stop].flatten(0, 1)
         if isinstance(tensor, ShardedTensor) and isinstance(rows, ShardedTensor):
             return rows.reshard(tensor.spec.unsized())

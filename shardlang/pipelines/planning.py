@@ -22,7 +22,8 @@ from shardlang.jit.traces import Trace, first_difference
 from shardlang.jit.tracing import trace
 from shardlang.nn.modules import named_tensors
 from shardlang.pipelines import losses, stages
-from shardlang.pipelines.cutting import Cut, cut
+from shardlang.pipelines.cutting import Cut, Link, cut
+from shardlang.pipelines.messages import Crossing, buckets
 from shardlang.pipelines.microbatches import Rows
 from shardlang.pipelines.partition import Partition
 from shardlang.pipelines.programs import is_random, only
@@ -139,10 +140,13 @@ class MicrobatchPlan:
     totals: Sequence[Total]
     cut: Cut
     programs: dict[tuple[Pass, int], ReadyProgram]  # by pass and stage, for this process's slices
-    # Inputs of the trace, each with a slice that reads it, gives a term of its gradient, or writes to it.
+    messages: dict[Link, list[list[Crossing]]]  # in buckets
+    # The inputs that all micro-batches share, each with a slice that reads it, gives a term of its gradient, or writes.
     uses: Sequence[tuple[Value, int]]
     terms: Sequence[tuple[Value, int]]
     written: Sequence[tuple[Value, int]]
+    batch_uses: Sequence[tuple[Value, int]]  # the same of the arguments
+    batch_terms: Sequence[tuple[Value, int]]
 
 
 @attrs.frozen(eq=False)
@@ -212,14 +216,19 @@ def _plan(
     programs = _within_budget_on_every_rank(setup, made) if setup.memory else _programs(setup, made)
     given, ranks = set(call.inputs), map(setup.slices.of_stage, range(len(made.stages)))
     placed = list(zip(made.stages, ranks, strict=True))
+    uses = [(value, rank) for stage, rank in placed for value in stage.inputs if value in given]
+    terms = [(value, rank) for stage, rank in placed for value in stage.terms.values()]
     return MicrobatchPlan(
         call,
         found.totals,
         made,
         programs,
-        uses=[(value, rank) for stage, rank in placed for value in stage.inputs if value in given],
-        terms=[(value, rank) for stage, rank in placed for value in stage.terms.values()],
+        {link: buckets(values, link, setup.slices) for link, values in made.crossing.items()},
+        uses=[use for use in uses if use[0] not in batch],
+        terms=[term for term in terms if term[0] not in batch],
         written=[(value, rank) for stage, rank in placed for value in stage.written if value not in batch],
+        batch_uses=[use for use in uses if use[0] in batch],
+        batch_terms=[term for term in terms if term[0] in batch],
     )
 
 

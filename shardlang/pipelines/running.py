@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,29 +13,20 @@ from shardlang import _torch
 from shardlang.core.layout import Layout
 from shardlang.graph.program import Value
 from shardlang.jit.call_history import CallHistory
-from shardlang.pipelines.gradients import Gradients
+from shardlang.pipelines import messages
+from shardlang.pipelines.gradients import Gradients, add_to
+from shardlang.pipelines.messages import Crossing, Wait
 from shardlang.pipelines.planning import MicrobatchPlan, StepPlan
 from shardlang.pipelines.programs import dense
 from shardlang.pipelines.schedules import Action, Message, Pass
 from shardlang.pipelines.slices import Slices
-from shardlang.plans.planner import plan as plan_between
 from shardlang.runtime.transport import Shards
 from shardlang.tensor.abstract import AbstractValue
-from shardlang.tensor.actions import start
-from shardlang.tensor.dispatch import primitive
-from shardlang.tensor.local_shards import LocalShards, TensorMeta, dense_meta
+from shardlang.tensor.local_shards import LocalShards, dense_meta
 from shardlang.tensor.placing import redistribute
 from shardlang.tensor.random_keys import SEEDED_ALIKE, draw_key, seeded
 from shardlang.tensor.sharded import ShardedTensor, wrap
 from shardlang.tensor.write_through import record_write
-
-Wait = Callable[[], list[LocalShards]]
-
-
-@primitive
-def _send_to_stage(tensors: list[ShardedTensor], targets: list[TensorMeta]) -> Wait:
-    pairs = zip(tensors, targets, strict=True)
-    return start([(x._local, plan_between(x.sharding, meta.layout), meta) for x, meta in pairs], explicit=True)
 
 
 class Run:
@@ -49,18 +40,23 @@ class Run:
         self.copies: dict[tuple[int, int], torch.Tensor] = {}  # by tensor and slice, of what that slice does not hold
         self.written: dict[torch.Tensor, int] = {}  # the tensors that outlive the step, and the slice that writes
         givers: dict[torch.Tensor, set[int]] = collections.defaultdict(set)
-        uses: dict[tuple[int, int], torch.Tensor] = {}
-        for tensors, own in zip(inputs, self.plans, strict=True):
-            uses |= {(id(tensors[value]), index): tensors[value] for value, index in own.uses}
+        for size, own in plan.by_size.items():
+            tensors = inputs[plan.rows.sizes.index(size)]
             for value, index in own.terms:
                 givers[tensors[value]].add(index)
             self.written |= {tensors[value]: index for value, index in own.written}
-        for (_, index), tensor in uses.items():
-            self._bring(tensor, index)
+            self._bring(tensors, own.uses)
+        for tensors, own in zip(inputs, self.plans, strict=True):
+            for value, index in own.batch_terms:
+                givers[tensors[value]].add(index)
+            self._bring(tensors, own.batch_uses)
         self.gradients = Gradients(slices, givers)
+        # By plan and stage: what all of a step's micro-batches share, and where their gradients are added up.
+        self.shared: dict[tuple[MicrobatchPlan, int], list[Shards]] = {}
+        self.sums: dict[tuple[MicrobatchPlan, int], dict[int, Shards]] = collections.defaultdict(dict)
         self.results: dict[tuple[int, int], LocalShards] = {}  # by output and micro-batch
         self.made: dict[Value, LocalShards] = {}  # by the latest action, for the messages that follow it
-        self.arriving: dict[Action, list[tuple[list[Value], Wait]]] = collections.defaultdict(list)
+        self.arriving: dict[Action, list[tuple[list[Crossing], Wait]]] = collections.defaultdict(list)
         self.sending: list[tuple[Action, Wait]] = []
         self.kept: dict[tuple[int, int], tuple[Shards, CallHistory]] = {}  # by stage and micro-batch, for its next pass
 
@@ -80,12 +76,14 @@ class Run:
         self.gradients.finish()
         return [self._output(i, value) for i, value in enumerate(self.plan.whole.trace.forward.outputs)]
 
-    def _bring(self, tensor: torch.Tensor, index: int) -> None:
+    def _bring(self, tensors: dict[Value, torch.Tensor], uses: Sequence[tuple[Value, int]]) -> None:
         """A stage that reads another's weight gets a copy for the length of the step."""
-        if not self.slices.holds(tensor, index):
-            meta = self.slices.meta_on(self.slices.describe(tensor), index)
-            target = dense_meta(meta.layout, meta.device, meta.transport, meta.stride)
-            self.copies[id(tensor), index] = redistribute(tensor.detach(), target)
+        for value, index in uses:
+            tensor = tensors[value]
+            if not self.slices.holds(tensor, index) and (id(tensor), index) not in self.copies:
+                meta = self.slices.meta_on(self.slices.describe(tensor), index)
+                target = dense_meta(meta.layout, meta.device, meta.transport, meta.stride)
+                self.copies[id(tensor), index] = redistribute(tensor.detach(), target)
 
     def _write_back(self, tensor: torch.Tensor, index: int) -> None:
         slices, source = self.slices, self.copies.get((id(tensor), index), tensor)
@@ -121,7 +119,8 @@ class Run:
         if kind is Pass.BACKWARD:
             shards += self._tangents(action)
         call = CallHistory((), earlier)
-        carried = own.programs[kind, stage](shards, call, functools.partial(self._emit, action))
+        emit = functools.partial(self._emit, action, self.sums[own, stage])
+        carried = own.programs[kind, stage](shards, call, emit)
         if kind is Pass.BACKWARD and (Pass.WEIGHTS, stage) in own.programs:
             self.kept[stage, microbatch] = carried, call
 
@@ -144,19 +143,35 @@ class Run:
             self.kept[action.stage, action.microbatch] = shards[at:], call
 
     def _inputs_of(self, action: Action) -> list[Any]:
-        cut, index = self.plans[action.microbatch].cut, self.slices.of_stage(action.stage)
-        stage = cut.stages[action.stage]
-        received, tensors, shards = self._received(action), self.inputs[action.microbatch], list[Any]()
-        for value, own in zip(stage.inputs, stage.trace.forward.inputs, strict=True):
-            if value is None:
-                shards += [None] * self._count(own)
+        own, tensors, received = self.plans[action.microbatch], self.inputs[action.microbatch], self._received(action)
+        stage, index = own.cut.stages[action.stage], self.slices.of_stage(action.stage)
+        if (own, action.stage) not in self.shared:
+            self.shared[own, action.stage] = self._shared_inputs(own, action.stage, tensors)
+        shards: list[Any] = []
+        for value, shared in zip(stage.inputs, self.shared[own, action.stage], strict=True):
+            if shared or value is None:
+                shards += shared
             elif value in received:
                 shards += received[value]
             else:
-                held = self.slices.shards_of(self.copies.get((id(tensors[value]), index), tensors[value]), index)
-                is_private = value in stage.written and value in cut.batch  # other stages read the same memory
-                shards += map(torch.clone, held) if is_private else held
+                held = self._shards_of(tensors[value], index)
+                shards += map(torch.clone, held) if value in stage.written else held  # other stages read its memory
         return shards
+
+    def _shared_inputs(self, own: MicrobatchPlan, stage: int, tensors: dict[Value, torch.Tensor]) -> list[Any]:
+        """The shards for each of a stage's inputs; none for those that are a micro-batch's own."""
+        found, index, cut = list[Any](), self.slices.of_stage(stage), own.cut
+        for value, traced in zip(cut.stages[stage].inputs, cut.stages[stage].trace.forward.inputs, strict=True):
+            if value is None:
+                found.append([None] * self._count(traced))
+            elif value in tensors and value not in cut.batch:
+                found.append(self._shards_of(tensors[value], index))
+            else:
+                found.append([])
+        return found
+
+    def _shards_of(self, tensor: torch.Tensor, index: int) -> Shards:
+        return self.slices.shards_of(self.copies.get((id(tensor), index), tensor), index)
 
     def _tangents(self, action: Action) -> Shards:
         """The gradients that later stages have sent; and that of the loss, which is the micro-batch's share."""
@@ -169,12 +184,16 @@ class Run:
                 shards += [torch.ones((), **options).mul_(share) for _ in range(self._count(value))]
         return shards
 
-    def _emit(self, action: Action, place: int, shards: Shards, group: int | None) -> None:
+    def _emit(self, action: Action, sums: dict[int, Shards], place: int, shards: Shards, group: int | None) -> None:
+        if place in sums:
+            return add_to(sums[place], shards)
         own, index = self.plans[action.microbatch], self.slices.of_stage(action.stage)
         stage, meta = own.cut.stages[action.stage], own.programs[action[:2]].emitted[place]
         if place in stage.terms:
             value = stage.terms[place]
-            self.gradients.add(self.inputs[action.microbatch][value], index, meta or dense(value), shards)
+            total = self.gradients.add(self.inputs[action.microbatch][value], index, meta or dense(value), shards)
+            if value not in own.cut.batch:
+                sums[place] = total
         else:
             value = stage.sent_back[place]
             self.made[value] = self.slices.local(meta or dense(value), index, shards)
@@ -186,26 +205,15 @@ class Run:
         """Start to send it, to receive it, or both. The slices on its two ends make the same calls."""
         slices, (kind, stage, microbatch) = self.slices, message.source
         source, target = slices.of_stage(stage), slices.of_stage(message.target)
-        by_device: dict[torch.device, list[Value]] = collections.defaultdict(list)
-        for value in self.plans[microbatch].cut.crossing.get((stage, message.target), ()):
-            by_device[value.meta.device].append(value)
-        if source in slices.here:
+        is_sender = source in slices.here
+        if is_sender:
             self._wait_for_sends(message.source)
-        for values in by_device.values():
-            tensors = [wrap(self._to_send(value, source)) for value in values]
-            wait = _send_to_stage(tensors, [slices.meta_on(dense(value), target) for value in values])
+        for bucket in self.plans[microbatch].messages.get((stage, message.target), ()):
+            wait = messages.send(bucket, self.made) if is_sender else messages.receive(bucket)
             if target in slices.here:
-                self.arriving[Action(kind, message.target, microbatch)].append((values, wait))
+                self.arriving[Action(kind, message.target, microbatch)].append((bucket, wait))
             else:
                 self.sending.append((message.source, wait))
-
-    def _to_send(self, value: Value, source: int) -> LocalShards:
-        meta = self.slices.meta_on(dense(value), source)
-        if source not in self.slices.here:
-            return LocalShards(meta, [])
-        if self.made[value].meta.layout != meta.layout:
-            self.made[value] = redistribute(wrap(self.made[value]), meta)._local
-        return self.made[value]
 
     def _wait_for_sends(self, but: Action | None) -> None:
         """That frees their memory. They come earlier in the schedule's one order, so this cannot block for good."""
@@ -214,8 +222,8 @@ class Run:
 
     def _received(self, action: Action) -> dict[Value, Shards]:
         found = {}
-        for values, wait in self.arriving.pop(action, ()):
-            for value, local in zip(values, wait(), strict=True):
+        for bucket, wait in self.arriving.pop(action, ()):
+            for (value, *_), local in zip(bucket, wait(), strict=True):
                 found[value] = local.shards if value.is_sharded else local.shards[:1]
         return found
 

@@ -90,6 +90,8 @@ class Slices:
         if not isinstance(tensor, ShardedTensor):
             return True
         layout = current(tensor._local).meta.layout
+        if layout.mesh is self.meshes[index] and not layout.pending:
+            return True
         return layout == self.within_a_slice(layout) and self.meshes[index].ranks[0] in layout.mesh.positions
 
     def shards_of(self, tensor: torch.Tensor, index: int) -> Shards:
