@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
+from shardlang.auto.step import as_arguments, named_inputs
 from shardlang.core.errors import EagerOnlyError, ShardingError
 from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
@@ -20,10 +22,13 @@ from shardlang.jit.compiler import compiler_for
 from shardlang.jit.jitted import MAX_CACHED, current_modes
 from shardlang.jit.running import guard_of
 from shardlang.nn.modules import Axes, first_matches, named_tensors, shard_module, tied_names
+from shardlang.nn.precision import precision_from
 from shardlang.pipelines import losses
+from shardlang.pipelines.costs import Example
+from shardlang.pipelines.examples import Sharding, on_images
 from shardlang.pipelines.microbatches import Rows
-from shardlang.pipelines.partition import StageNames, partition
-from shardlang.pipelines.planning import Setup, StepPlan, plan_step
+from shardlang.pipelines.partition import Partition, StageNames, partition, rebalanced
+from shardlang.pipelines.planning import Setup, StepPlan, plan_step, tracing_errors
 from shardlang.pipelines.running import Run
 from shardlang.pipelines.schedules import Schedule
 from shardlang.pipelines.slices import Slices
@@ -44,6 +49,7 @@ def pipeline(
     stages: StageNames = None,
     loss_fn: Callable[..., torch.Tensor] | None = None,
     weights: Callable[..., Any] | str | None = None,
+    example: Any = None,
     source: int | None = None,
     fully_sharded: Axes | None = None,
     compute_dtype: torch.dtype | None = None,
@@ -59,9 +65,12 @@ def pipeline(
     that no pattern matches, keeps its spec. `schedule` is "gpipe", "1f1b", "interleaved" or "zero-bubble".
 
     `stages` names the module at which each stage after the first starts, or gives a list of modules for each stage.
-    By default they are balanced, and a number says how many there are. `loss_fn` takes the module's result, and then
-    any of the call's arguments. For a loss that is no mean or sum over rows or labels, `weights` is "rows", or a
-    function from a micro-batch's arguments to its weight. The other options are those of `shard_module` and `jit`.
+    By default they are balanced, and a number says how many there are. With `example`, which is a call's arguments as
+    a tuple or a dict, they are balanced by what that batch costs, as in `price`. It needs no data.
+
+    `loss_fn` takes the module's result, and then any of the call's arguments. For a loss that is no mean or sum over
+    rows or labels, `weights` is "rows", or a function from a micro-batch's arguments to its weight. The other options
+    are those of `shard_module` and `jit`.
     """
     if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
         raise TypeError('pipeline takes a module, a dict of specs such as {"*.weight": "S{tp}R"}, and a mesh')
@@ -70,9 +79,13 @@ def pipeline(
     if not (weights is None or callable(weights) or weights == "rows"):
         raise ShardingError(f'weights={weights!r} must be "rows", or a function of a micro-batch\'s arguments')
     slices = Slices.of(mesh, axis, checks.transport(mesh))
-    chosen = partition(module, len(slices.meshes), microbatches, schedule, stages)
+    chosen = default_partition(module, slices, microbatches, schedule, stages)
     budget = None if memory is None else read_bytes(memory)
     specs = stage_specs(module, specs or {}, slices)
+    fully_sharded = _storage_axes(module) if fully_sharded is None else fully_sharded
+    if example is not None and chosen.is_balanced:
+        sharding = Sharding(module, slices, specs, {}, fully_sharded, precision_from(compute_dtype, reduce_dtype))
+        chosen = rebalanced(module, chosen, _first_microbatch(sharding, example, loss_fn, microbatches))
     slices.transport.all_equal(mesh, f"pipeline {chosen.schedule} of {chosen.modules}", lambda: None)
     _compute_unsaved_buffers(module, job.device(mesh))
     shard_module(
@@ -80,13 +93,32 @@ def pipeline(
         specs,
         mesh,
         source=source,
-        fully_sharded=_storage_axes(module) if fully_sharded is None else fully_sharded,
+        fully_sharded=fully_sharded,
         compute_dtype=compute_dtype,
         reduce_dtype=reduce_dtype,
         mesh_of=lambda name: slices.spanning(chosen.ranks_of(name)),
     )
     compiler = compiler_for(compile, cuda_graph)
     return Pipeline(Setup(module, loss_fn, slices, chosen, weights is not None, compiler, budget), weights)
+
+
+def default_partition(
+    module: nn.Module, slices: Slices, microbatches: int, schedule: str, stages: StageNames
+) -> Partition:
+    """The stages before any batch is known."""
+    chosen = partition(module, len(slices.meshes), microbatches, schedule, stages)
+    guess = on_images(module, slices) if chosen.is_balanced else None
+    return chosen if guess is None else rebalanced(module, chosen, guess, seconds=0)
+
+
+def _first_microbatch(sharding: Sharding, example: Any, loss_fn: Any, microbatches: int) -> Example:
+    given = ((), dict(example)) if isinstance(example, Mapping) else (as_arguments(example), {})
+    args, kwargs = losses.divided(sharding.module, loss_fn, *given)[0]
+    specs = {name: x.spec for name, x in named_inputs(args, kwargs).items() if isinstance(x, ShardedTensor)}
+    sharding = attrs.evolve(sharding, inputs=specs)
+    rows = sharding.rows(args, kwargs, microbatches)
+    with tracing_errors():
+        return sharding.microbatch(args, kwargs, rows, rows.sizes[0]).example
 
 
 def stage_specs(module: nn.Module, specs: Mapping[str, Spec | str], slices: Slices) -> dict[str, Spec | str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -22,14 +23,18 @@ from shardlang.jit.traces import Trace, first_difference
 from shardlang.jit.tracing import trace
 from shardlang.nn.modules import named_tensors
 from shardlang.pipelines import losses, stages
+from shardlang.pipelines.costs import Example
 from shardlang.pipelines.cutting import Cut, Link, cut
 from shardlang.pipelines.messages import Crossing, buckets
 from shardlang.pipelines.microbatches import Rows
-from shardlang.pipelines.partition import Partition
+from shardlang.pipelines.partition import Partition, rebalanced
 from shardlang.pipelines.programs import is_random, only
 from shardlang.pipelines.schedules import Action, Message, Pass, Schedule
 from shardlang.pipelines.slices import Slices
 from shardlang.pipelines.weighting import Total, Weighted, weighted
+
+# Balanced stages get a warning if others would be this much faster, as a share and in seconds for a micro-batch.
+WORTH_A_WARNING = 0.2, 1e-3
 
 
 @attrs.frozen(eq=False)
@@ -86,15 +91,22 @@ def _assumptions(tensors: Sequence[torch.Tensor], given: int) -> tuple:
     return same, [(guard_of(tensor), tensor.requires_grad) for tensor in tensors[given:]]
 
 
+@contextlib.contextmanager
+def tracing_errors() -> Iterator[None]:
+    """Words the tracer's errors for a pipeline, which cannot run op by op instead."""
+    try:
+        yield
+    except ShardingError as error:
+        text = str(error).replace("jit cannot trace", "pipeline cannot trace the model at")
+        if isinstance(error, EagerOnlyError):
+            text = f"pipeline cannot trace the model, because {error.args[0]}"
+        raise ShardingError(text.replace(", or jit the parts around it", " in the place of a branch")) from error
+
+
 def _traced(fn: Callable[..., Any], given: Sequence[torch.Tensor], slices: Slices) -> Trace:
     def once() -> Trace:
-        try:
+        with tracing_errors():
             return simplify(trace(fn, tuple(given), {}, slices.describe))
-        except ShardingError as error:
-            text = str(error).replace("jit cannot trace", "pipeline cannot trace the model at")
-            if isinstance(error, EagerOnlyError):
-                text = f"pipeline cannot trace the model, because {error.args[0]}"
-            raise ShardingError(text.replace(", or jit the parts around it", " in the place of a branch")) from error
 
     first = once()
     if first.assigned:  # those tensors stay on their stage, so a note that the model has made them must not stay either
@@ -125,7 +137,7 @@ def _check_assignments(traced: Trace) -> None:
             )
 
 
-def cut_at(traced: Trace, owned: dict[Value, str], partition: Partition, batch: Collection[Value]) -> Cut:
+def cut_at(traced: Trace, owned: Mapping[Value, str], partition: Partition, batch: Collection[Value]) -> Cut:
     """`owned` has the first name of each input that is one of the module's tensors."""
     homes = {value: partition.stages_of[name] for value, name in owned.items() if name in partition.stages_of}
     pinned = {value for value, name in owned.items() if name in partition.pinned}
@@ -212,7 +224,7 @@ def _plan(
     names = {id(tensor): name for name, tensor in reversed(list(named_tensors(setup.module)))}
     owned = {value: names[id(tensor)] for value, tensor in (call.tensors(example) or {}).items() if id(tensor) in names}
     made = cut_at(found.trace, owned, setup.partition, batch)
-    _warn_of_misplaced(setup, made, owned)
+    _warn_of_poor_stages(setup, made, owned)
     programs = _within_budget_on_every_rank(setup, made) if setup.memory else _programs(setup, made)
     given, ranks = set(call.inputs), map(setup.slices.of_stage, range(len(made.stages)))
     placed = list(zip(made.stages, ranks, strict=True))
@@ -258,20 +270,26 @@ def _within_budget_on_every_rank(setup: Setup, made: Cut) -> dict[tuple[Pass, in
 def _mixes_rows(step: Apply) -> str:
     what = "batch norm" if "batch_norm" in str(step.op) else str(step.op)
     return (
-        f"{what} in {step.scope.module or 'the model'}, at {step.scope.line}, combines the rows of a batch, which lie "
-        "along each argument's dimension 0. A pipeline gives it one micro-batch at a time, so the loss and gradients "
-        "differ from those of the whole batch."
+        f"{what} in {step.scope.module or 'the model'}, at {step.scope.line}, combines the rows of a batch, or "
+        "depends on their order or number. They lie along each argument's dimension 0. A pipeline gives it one "
+        "micro-batch at a time, so the loss and gradients differ from those of the whole batch."
     )
 
 
-def _warn_of_misplaced(setup: Setup, made: Cut, owned: dict[Value, str]) -> None:
+def _warn_of_poor_stages(setup: Setup, made: Cut, owned: dict[Value, str]) -> None:
     partition, weights = setup.partition, [value for value in owned if value in made.whole.parameters]
     read_on = {v: {setup.slices.of_stage(i) for i, s in enumerate(made.stages) if v in s.inputs} for v in weights}
     away = [v for v, ranks in read_on.items() if ranks and ranks.isdisjoint(partition.ranks_of(owned[v]))]
+    advice = "pass this batch to pipeline as example=, and it chooses the stages by the trace"
+    if not partition.is_balanced:
+        advice = "give stages= a list of modules for each stage, in the order in which they run"
     if 4 * sum(value.nbytes for value in away) > sum(value.nbytes for value in weights):
         setup.warn_once(
-            "misplaced",
+            "stages",
             f"the model does not run its modules in the order of the stages, so {len(away)} parameters such as "
-            f"{owned[away[0]]} are sent to another stage at every step. The result is right, but slower: "
-            "give stages= a list of modules for each stage, in the order in which they run.",
+            f"{owned[away[0]]} are sent to another stage at every step. The result is right, but slower: {advice}.",
         )
+    elif partition.is_balanced and made.whole.trained and not away and "balance" not in setup.said:
+        setup.said.add("balance")  # only the first batch is looked at
+        if rebalanced(setup.module, partition, Example(made.whole, owned), *WORTH_A_WARNING) is not partition:
+            setup.warn_once("stages", f"the stages are out of balance for this batch, which is slower: {advice}.")

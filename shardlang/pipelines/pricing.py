@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -13,9 +13,8 @@ from torch import nn
 from shardlang.auto import search
 from shardlang.auto.search import Specs
 from shardlang.auto.solution import Solution
-from shardlang.auto.step import Estimate, TracedStep, as_arguments, checked, named_inputs, streaming_seconds
+from shardlang.auto.step import Estimate, as_arguments, checked, named_inputs, streaming_seconds
 from shardlang.core.errors import ShardingError
-from shardlang.core.layout import Layout
 from shardlang.core.mesh import Mesh
 from shardlang.core.text import aligned, format_bytes, format_seconds, read_bytes
 from shardlang.graph.evaluator import without_collection
@@ -23,17 +22,16 @@ from shardlang.graph.memory import MemoryUse
 from shardlang.graph.nodes import Graph, Node, relinked
 from shardlang.graph.program import Compute, Value
 from shardlang.graph.timeline import COMPUTE, WAITING, Span, Timeline, timeline
-from shardlang.jit import trees
 from shardlang.jit.lowering import Constraints, Lowered, refuse
-from shardlang.nn.modules import Axes, axis_numbers, named_tensors, tied_names, traits_of
+from shardlang.nn.modules import Axes, axis_numbers
 from shardlang.nn.precision import precision_from
 from shardlang.pipelines import memory, stages
 from shardlang.pipelines.cutting import Cut
-from shardlang.pipelines.microbatches import Rows
-from shardlang.pipelines.partition import Partition, StageNames, partition
-from shardlang.pipelines.pipeline import pipeline, stage_specs
+from shardlang.pipelines.examples import Sharding
+from shardlang.pipelines.partition import Partition, StageNames, rebalanced
+from shardlang.pipelines.pipeline import Pipeline, default_partition, pipeline, stage_specs
 from shardlang.pipelines.planning import cut_at
-from shardlang.pipelines.programs import dense, only
+from shardlang.pipelines.programs import dense
 from shardlang.pipelines.schedules import Action, Pass, Schedule
 from shardlang.pipelines.slices import Slices
 from shardlang.plans.planner import plan
@@ -41,9 +39,6 @@ from shardlang.plans.steps import Plan, received_by_rank
 from shardlang.rules.costs import Hardware
 from shardlang.rules.strategy import Strategy
 from shardlang.runtime.transport import NO_DATA
-from shardlang.tensor.factories import abstract
-from shardlang.tensor.local_shards import TensorMeta
-from shardlang.tensor.placing import naming
 from shardlang.tensor.sharded import ShardedTensor
 
 
@@ -64,8 +59,15 @@ class PipelinePrice(Solution):
     stages: tuple[StagePrice, ...]
     idle_share: float  # of the time before the gradients' reduction, in which a slice has nothing to run
 
-    def apply(self, module: nn.Module, mesh: Mesh | None = None) -> Any:
-        """The pipeline that was priced. Its batch must be sharded as `inputs` says."""
+    def apply(  # type: ignore[override]
+        self,
+        module: nn.Module,
+        mesh: Mesh | None = None,
+        *,
+        loss_fn: Callable[..., torch.Tensor] | None = None,
+        weights: Callable[..., Any] | str | None = None,
+    ) -> Pipeline:
+        """The pipeline that was priced, with these options of its own. Its batch must be sharded as `inputs` says."""
         return pipeline(
             module,
             self.specs,
@@ -74,6 +76,8 @@ class PipelinePrice(Solution):
             microbatches=self.schedule.microbatches,
             schedule=self.schedule.name,
             stages=[stage.modules for stage in self.stages],
+            loss_fn=loss_fn,
+            weights=weights,
             fully_sharded=self.fully_sharded,
             memory=self.memory,
             **self._precision._asdict(),
@@ -100,65 +104,65 @@ def price(
     mesh: Mesh,
     specs: Specs | Solution,
     *,
-    axis: Axes | None = None,
-    microbatches: int | None = None,
-    schedule: str | None = None,
-    stages: StageNames = None,
-    **options: Any,
-) -> Solution:
-    """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated.
-
-    `options` are `kwargs`, the module's keyword arguments; `inputs`, their specs by position or key; `training`;
-    `hardware`; `fully_sharded`, `compute_dtype` and `reduce_dtype`, as in `shard_module`; `memory`, as in `jit`; and
-    `optimizer_axis`, the `axis` of `shard_optimizer`. They replace a solution's own.
-
-    With `axis` and `microbatches` it is a step of that `pipeline`, and `args` are the whole batch.
-    """
-    if axis is None and microbatches is None and schedule is None and stages is None:
-        return search.price(module, args, mesh, specs, **options)
-    if axis is None or microbatches is None:
-        raise ShardingError('the price of a pipeline needs both of its options, such as axis="pp", microbatches=8')
-    if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
-        raise TypeError("pass a module, a tuple of example inputs and a Mesh")
-    slices = Slices.of(mesh, axis, NO_DATA)
-    chosen = partition(module, len(slices.meshes), microbatches, schedule or "1f1b", stages)
-    given = specs if isinstance(specs, Solution) else Solution(mesh, specs)
-    return _priced(module, as_arguments(args), attrs.evolve(given, mesh=mesh), slices, chosen, **options)
-
-
-def _priced(
-    module: nn.Module,
-    args: tuple,
-    given: Solution,
-    slices: Slices,
-    chosen: Partition,
-    *,
     kwargs: Mapping[str, Any] | None = None,
     inputs: Specs | None = None,
     training: bool = True,
     hardware: Hardware | None = None,
-    memory: float | str | None = None,
+    fully_sharded: Axes | None = None,
+    compute_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
     optimizer_axis: Axes | None = None,
-    **sharding: Any,
-) -> PipelinePrice:
-    batch, hardware = named_inputs(args, dict(kwargs or {})), hardware or given.hardware or Hardware()
-    named: dict[str, Any] = {name: x.spec for name, x in batch.items() if isinstance(x, ShardedTensor)}
-    named |= given.inputs | dict(checked(inputs or {}, batch, "input"))
-    sharding = {name: value for name, value in sharding.items() if value is not None}
-    given = attrs.evolve(given, inputs=named, memory=given.memory if memory is None else read_bytes(memory), **sharding)
-    rows = Rows.of(
-        [abstract(_layout(n, x, named.get(n), slices)) for n, x in batch.items()], chosen.schedule.microbatches
-    )
-    chosen = attrs.evolve(chosen, schedule=attrs.evolve(chosen.schedule, microbatches=len(rows.parts)))
-    split = axis_numbers(() if optimizer_axis is None else optimizer_axis, slices.mesh, "optimizer_axis")
-    skeleton, cuts = trees.flatten((args, dict(kwargs or {})))[1], {}
-    for size in set(rows.sizes):
-        part = {name: _with_rows(x, size) if rows.are_in(x) else x for name, x in batch.items()}
-        cuts[size] = _cut(
-            module, trees.unflatten(skeleton, part.values()), part, given, slices, chosen, training, hardware, split
+    memory: int | float | str | None = None,
+    axis: Axes | None = None,
+    microbatches: int | None = None,
+    schedule: str | None = None,
+    stages: StageNames = None,
+) -> Solution:
+    """What a step costs under `specs`, by the model that `auto_shard` uses. Inputs not named are replicated.
+
+    `kwargs` are the module's keyword arguments, and `inputs` the arguments' specs by position or key. `fully_sharded`,
+    `compute_dtype` and `reduce_dtype` are as in `shard_module`, and `memory` is as in `jit`. They replace a solution's
+    own. `optimizer_axis` is the `axis` of `shard_optimizer`.
+
+    With `axis` and `microbatches` it is a step of that `pipeline`, with this whole batch as its `example`.
+    """
+    if axis is None and microbatches is None and schedule is None and stages is None:
+        return search.price(
+            module,
+            args,
+            mesh,
+            specs,
+            kwargs=kwargs,
+            inputs=inputs,
+            training=training,
+            hardware=hardware,
+            fully_sharded=fully_sharded,
+            compute_dtype=compute_dtype,
+            reduce_dtype=reduce_dtype,
+            optimizer_axis=optimizer_axis,
+            memory=memory,
         )
+    if axis is None or microbatches is None:
+        raise ShardingError('the price of a pipeline needs both of its options, such as axis="pp", microbatches=8')
+    if not isinstance(module, nn.Module) or not isinstance(mesh, Mesh):
+        raise TypeError("pass a module, a tuple of example inputs and a Mesh")
+    slices, arguments = Slices.of(mesh, axis, NO_DATA), (as_arguments(args), dict(kwargs or {}))
+    chosen = default_partition(module, slices, microbatches, schedule or "1f1b", stages)
+    given, batch = specs if isinstance(specs, Solution) else Solution(mesh, specs), named_inputs(*arguments)
+    named: dict[str, Any] = {name: x.spec for name, x in batch.items() if isinstance(x, ShardedTensor)}
+    given = attrs.evolve(
+        given,
+        mesh=mesh,
+        inputs=named | given.inputs | dict(checked(inputs or {}, batch, "input")),
+        memory=given.memory if memory is None else read_bytes(memory),
+        fully_sharded=given.fully_sharded if fully_sharded is None else fully_sharded,
+        **precision_from(compute_dtype or given.compute_dtype, reduce_dtype or given.reduce_dtype)._asdict(),
+    )
+    split = axis_numbers(() if optimizer_axis is None else optimizer_axis, mesh, "optimizer_axis")
+    chosen, cuts = _cuts(module, arguments, given, slices, chosen, training, split)
+    hardware = hardware or given.hardware or Hardware()
     budget = Constraints(memory=given.memory, hardware=hardware, over_budget=None if memory is None else refuse)
-    clock = _Clock(slices, chosen.schedule, [cuts[size] for size in rows.sizes], budget, training)
+    clock = _Clock(slices, chosen.schedule, cuts, budget, training)
     fields: dict[Any, Any] = {field.alias: getattr(given, field.name) for field in attrs.fields(Solution)}
     fields |= {"estimate": clock.estimate, "graph": clock.graph, "gap": None, "nodes": None}
     prices = tuple(map(clock.stage_price, range(chosen.schedule.stages), chosen.modules))
@@ -167,44 +171,29 @@ def _priced(
     )
 
 
-def _with_rows(like: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.empty((count, *like.shape[1:]), dtype=like.dtype, device=like.device, requires_grad=like.requires_grad)
-
-
-def _layout(name: str, tensor: torch.Tensor, spec: Any, slices: Slices) -> Layout:
-    with naming(name):
-        return slices.within_a_slice(Layout(tensor.shape, spec or "...", slices.mesh, tensor.dtype)).on(
-            slices.traced_on
-        )
-
-
-def _cut(
+def _cuts(
     module: nn.Module,
     arguments: tuple[tuple, dict],
-    batch: Mapping[str, torch.Tensor],
     given: Solution,
     slices: Slices,
     chosen: Partition,
     training: bool,
-    hardware: Hardware,
     optimizer_axes: tuple[int, ...],
-) -> Cut:
-    """One micro-batch, traced in the layouts that `pipeline` would give its tensors."""
-    tensors, precision = dict(named_tensors(module)), precision_from(given.compute_dtype, given.reduce_dtype)
-    specs = stage_specs(module, given.specs, slices)
-    layouts = {name: _layout(name, tensors[name], specs.get(name), slices) for name in tied_names(module)}
-    traits = traits_of(module, layouts, slices.traced_on, given.fully_sharded, precision)
-    placed: dict[int, Any] = {id(tensors[name]): (layout, traits[name]) for name, layout in layouts.items()}
-    placed |= {id(x): (_layout(name, x, given.inputs.get(name), slices), None) for name, x in batch.items()}
-
-    def place(tensor: torch.Tensor, whole: TensorMeta) -> TensorMeta:
-        layout, own = placed.get(id(tensor), (whole.layout, None))
-        return whole.with_layout(layout).with_traits(own or whole.traits)
-
-    step = TracedStep(module, *arguments, slices.traced_on, training, hardware, precision, place)
-    traced = only(step.trace, [min(step.trace.differentiable, default=0)])
-    traced = attrs.evolve(traced, optimizer_axes=dict.fromkeys(step.trained if optimizer_axes else (), optimizer_axes))
-    return cut_at(traced, {value: name for name, value in step.owned.items()}, chosen, list(step.inputs.values()))
+) -> tuple[Partition, list[Cut]]:
+    """The stages for this batch, and each micro-batch's trace cut at them."""
+    specs, precision = stage_specs(module, given.specs, slices), precision_from(given.compute_dtype, given.reduce_dtype)
+    sharding = Sharding(module, slices, specs, given.inputs, given.fully_sharded, precision)
+    rows = sharding.rows(*arguments, chosen.schedule.microbatches)
+    traces = {size: sharding.microbatch(*arguments, rows, size, training) for size in set(rows.sizes)}
+    if chosen.is_balanced:
+        chosen = rebalanced(module, chosen, traces[rows.sizes[0]].example)
+    chosen = attrs.evolve(chosen, schedule=attrs.evolve(chosen.schedule, microbatches=len(rows.parts)))
+    cuts = {}
+    for size, ((trace, owned), batch) in traces.items():
+        trained = [value for value in map(trace.forward.inputs.__getitem__, trace.trained) if value in owned]
+        trace = attrs.evolve(trace, optimizer_axes=dict.fromkeys(trained if optimizer_axes else (), optimizer_axes))
+        cuts[size] = cut_at(trace, owned, chosen, batch)
+    return chosen, [cuts[size] for size in rows.sizes]
 
 
 class _Clock:
