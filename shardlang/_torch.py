@@ -127,13 +127,10 @@ def bare_kernels() -> Iterator[None]:
 @contextlib.contextmanager
 def faking() -> Iterator[None]:
     """Tensors made inside have shapes, strides, dtypes and devices, and no data."""
-    log = logging.getLogger(fake_tensor.__name__)
-    was_off, log.disabled = log.disabled, True  # it logs each error that it also raises
     try:
-        with bare_kernels(), _fake_mode():
+        with without_logged_failures(), bare_kernels(), _fake_mode():
             yield
     finally:
-        log.disabled = was_off
         _fake_mode().fake_tensor_converter.constant_storage_mapping.clear()
         if len(FakeTensorMode.cache) > 1 << 14:
             FakeTensorMode.cache_clear()
@@ -197,13 +194,39 @@ def deterministic(warn_only: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true, so that libraries take their data-free paths."""
-    compiler: Any = torch.compiler
-    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    """Make `torch.compiler.is_compiling()` true, so that libraries take their data-free paths.
+
+    Two of PyTorch's own looks at data do not ask, and no value depends on them: a distribution checks its arguments,
+    and `nn.Transformer` finds out whether the mask that it will apply is causal.
+    """
+    changes = [
+        (torch.compiler, "_is_compiling_flag", True),
+        (torch.distributions.Distribution, "_validate_args", False),
+        (torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
+    ]
+    before = [(home, name, getattr(home, name)) for home, name, _ in changes]
+    for change in changes:
+        setattr(*change)
     try:
         yield
     finally:
-        compiler._is_compiling_flag = before
+        for change in before:
+            setattr(*change)
+
+
+@contextlib.contextmanager
+def without_logged_failures() -> Iterator[None]:
+    """A fake tensor logs a traceback for each shape error, even one that the caller expects and catches."""
+    log = logging.getLogger(fake_tensor.__name__)
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
+def _is_said_to_be_causal(mask: torch.Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
 
 
 @contextlib.contextmanager
@@ -293,14 +316,12 @@ def fake_mode() -> FakeTensorMode:
 @contextlib.contextmanager
 def faking_with(mode: FakeTensorMode) -> Iterator[None]:
     """A block with no other dispatch mode, in which asking a new tensor for its address raises, as a kernel would."""
-    log = logging.getLogger(fake_tensor.__name__)
-    before = log.disabled, mode._allow_unsafe_data_ptr_access
-    log.disabled, mode._allow_unsafe_data_ptr_access = True, False
+    before, mode._allow_unsafe_data_ptr_access = mode._allow_unsafe_data_ptr_access, False
     try:
-        with _disable_current_modes(), mode:
+        with without_logged_failures(), _disable_current_modes(), mode:
             yield
     finally:
-        log.disabled, mode._allow_unsafe_data_ptr_access = before
+        mode._allow_unsafe_data_ptr_access = before
 
 
 def untracked_view(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from shardlang.graph.program import Apply, Value
 from shardlang.jit.traces import Trace
 from shardlang.nn.modules import named_tensors
 from shardlang.pipelines.layers import TABLES, Cost, parts_of
-from shardlang.pipelines.programs import MOVES
+from shardlang.pipelines.programs import MOVES, computed_from
 from shardlang.pipelines.schedules import Schedule
 from shardlang.rules.costs import USUAL_HARDWARE
 from shardlang.rules.schemas import is_view
@@ -33,6 +34,7 @@ class Example(NamedTuple):
 
     trace: Trace
     owned: Mapping[Value, str]  # the first name of each input that is one of the module's tensors
+    bandwidth: float  # between two stages
 
 
 def weight_costs(parts: Mapping[str, nn.Module]) -> dict[str, Cost]:
@@ -79,7 +81,26 @@ def _costs(
     for before, name in zip([None, *parts], parts, strict=False):  # one that never runs stays where it is declared
         if name not in order:
             order.insert(0 if before is None else order.index(before) + 1, name)
-    return {name: Cost(seconds[name], nbytes[name] + _state_bytes(parts[name], local)) for name in order}
+    # A cut's activations and their gradients both cross it. Each of its two stages is charged for one of them.
+    cuts = [crossing / example.bandwidth for crossing in _crossing_bytes(trace, part_of, order)]
+    return {
+        name: Cost(seconds[name], nbytes[name] + _state_bytes(parts[name], local), cuts[i], cuts[i + 1])
+        for i, name in enumerate(order)
+    }
+
+
+def _crossing_bytes(trace: Trace, part_of: Mapping[Apply, str], order: Sequence[str]) -> list[int]:
+    """The activations that are alive before each part, and after the last."""
+    forward, place = trace.forward, {name: i for i, name in enumerate(order)}
+    made_again = computed_from(forward, set(forward.inputs) - trace.parameters, trace.parameters)
+    changes = [0] * (len(order) + 1)
+    for value, maker in forward.makers.items():
+        if value not in made_again and value.meta is not None:
+            places = [place[part_of[step]] for step in (maker, *forward.readers.get(value, ()))]
+            nbytes = math.prod(value.meta.shape) * value.meta.dtype.itemsize
+            changes[min(places) + 1] += nbytes
+            changes[max(places) + 1] -= nbytes
+    return list(itertools.accumulate(changes))
 
 
 def _parts_of_ops(example: Example, parts: Mapping[str, nn.Module]) -> dict[Apply, str]:

@@ -10,6 +10,7 @@ import attrs
 import torch
 from torch import nn
 
+from shardlang import _torch
 from shardlang.auto.step import TracedStep, named_inputs
 from shardlang.core.layout import Layout
 from shardlang.core.spec import Spec
@@ -18,7 +19,7 @@ from shardlang.jit import trees
 from shardlang.nn.modules import Axes, named_tensors, tied_names, traits_of
 from shardlang.pipelines.costs import Example
 from shardlang.pipelines.layers import TABLES
-from shardlang.pipelines.microbatches import Rows
+from shardlang.pipelines.microbatches import Rows, best_reading
 from shardlang.pipelines.programs import only
 from shardlang.pipelines.slices import Slices
 from shardlang.rules.costs import USUAL_HARDWARE
@@ -42,15 +43,19 @@ class Sharding:
     fully_sharded: Axes | None = None
     precision: Precision = FULL_PRECISION
 
-    def rows(self, args: tuple, kwargs: dict, microbatches: int) -> Rows:
-        batch = named_inputs(args, kwargs)
-        return Rows.of([abstract(self._layout(name, x, self.inputs)) for name, x in batch.items()], microbatches)
+    def microbatches(self, args: tuple, kwargs: dict, count: int, training: bool = True) -> list[Traced]:
+        """The trace of each of the batch's micro-batches. Those of one size share it."""
+        named, skeleton = named_inputs(args, kwargs), trees.flatten((args, kwargs))[1]
+        batch = list(named.values())
 
-    def microbatch(self, args: tuple, kwargs: dict, rows: Rows, size: int, training: bool = True) -> Traced:
-        """The trace for `size` of the batch's rows."""
-        tensors, skeleton = trees.flatten((args, kwargs))
-        parts = {id(x): _with_rows(x, size) if rows.are_in(x) else x for x in tensors}
-        return self.traced(*trees.unflatten(skeleton, [parts[id(x)] for x in tensors]), training)
+        def of_size(rows: Rows, size: int) -> Traced:
+            parts = {id(x): _with_rows(x, size) if rows.are_in(batch, i) else x for i, x in enumerate(batch)}
+            own_args, own_kwargs = trees.unflatten(skeleton, [parts[id(x)] for x in batch])
+            return self.traced(own_args, own_kwargs, training)
+
+        rows = Rows.of([abstract(self._layout(name, x, self.inputs)) for name, x in named.items()], count)
+        rows, traces = best_reading(rows, batch, lambda rows: {size: of_size(rows, size) for size in set(rows.sizes)})
+        return [traces[size] for size in rows.sizes]
 
     def traced(self, args: tuple, kwargs: dict, training: bool = True) -> Traced:
         module, mesh, tensors = self.module, self.slices.traced_on, dict(named_tensors(self.module))
@@ -66,7 +71,8 @@ class Sharding:
         step = TracedStep(module, args, kwargs, mesh, training, USUAL_HARDWARE, self.precision, place)
         step.trace.captures.undo_effects()
         trace = only(step.trace, [min(step.trace.differentiable, default=0)])
-        return Traced(Example(trace, {value: name for name, value in step.owned.items()}), list(step.inputs.values()))
+        owned = {value: name for name, value in step.owned.items()}
+        return Traced(Example(trace, owned, self.slices.bandwidth), list(step.inputs.values()))
 
     def _layout(self, name: str, tensor: torch.Tensor, specs: Mapping[str, Spec | str]) -> Layout:
         with naming(name):
@@ -90,7 +96,7 @@ def on_images(module: nn.Module, slices: Slices) -> Example | None:
     """
     for images in _usual_images(module):
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), _torch.without_logged_failures():
                 return Sharding(module, slices).traced((images,), {}).example
         except Exception:  # whatever the model raises, it means only that the guess was wrong
             continue

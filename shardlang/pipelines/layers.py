@@ -14,19 +14,24 @@ TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Cost(NamedTuple):
-    seconds: float = 0  # forward and backward
-    nbytes: float = 0
+    """That of consecutive parts of a module, in forward and backward."""
 
-    def plus(self, other: Cost) -> Cost:
-        return Cost(self.seconds + other.seconds, self.nbytes + other.nbytes)
+    seconds: float = 0
+    nbytes: float = 0
+    receiving: float = 0  # the time of the messages, if a stage starts with them
+    sending: float = 0  # and if it ends with them
+
+    def plus(self, later: Cost) -> Cost:
+        return Cost(self.seconds + later.seconds, self.nbytes + later.nbytes, self.receiving, later.sending)
 
     def share_of(self, total: Cost) -> float:
-        """Of the time or of the memory, whichever is larger."""
-        return round(max(self.seconds / (total.seconds or 1), self.nbytes / (total.nbytes or 1)), 9)
+        """A stage's, of the time or of the memory, whichever is larger."""
+        seconds = self.receiving + self.seconds + self.sending
+        return round(max(seconds / (total.seconds or 1), self.nbytes / (total.nbytes or 1)), 9)
 
 
 def total_cost(names: Sequence[str], costs: Mapping[str, Cost]) -> Cost:
-    return functools.reduce(Cost.plus, map(costs.__getitem__, names), Cost())
+    return functools.reduce(Cost.plus, [costs[name] for name in names] or [Cost()])
 
 
 def has_parameters(module: nn.Module) -> bool:

@@ -18,13 +18,13 @@ from shardlang import _torch
 from shardlang.graph.program import Apply, Program, Value
 from shardlang.pipelines.programs import MOVES, argument, is_copy
 
-_ALONG = ("_softmax", "_safe_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp", "roll", "flip", "sort")
-_ALONG += ("cummax", "cummin", "topk")
+_SOFTMAXES, _SCANS = ("_softmax", "_safe_softmax", "_log_softmax"), ("cumsum", "cumprod", "cummax", "cummin")
+_ALONG = (*_SOFTMAXES, *_SCANS, "logcumsumexp", "roll", "flip", "sort", "topk")
 _RESHAPES = ("view", "_unsafe_view")
 _PARTS = ("select", "slice", "split", "split_with_sizes", "unsafe_split")
 _INDEXED = ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put")
-_INDEXED_ALONG = ("index_select", "index_add", "index_copy", "index_fill", "index_reduce", "gather")
-_INDEXED_ALONG += ("scatter", "scatter_add", "scatter_reduce")
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce")
+_INDEXED_ALONG = (*_SCATTERS, "index_select", "index_add", "index_copy", "index_fill", "index_reduce", "gather")
 
 
 def name_of(step: Apply) -> str:

@@ -116,9 +116,8 @@ def _first_microbatch(sharding: Sharding, example: Any, loss_fn: Any, microbatch
     args, kwargs = losses.divided(sharding.module, loss_fn, *given)[0]
     specs = {name: x.spec for name, x in named_inputs(args, kwargs).items() if isinstance(x, ShardedTensor)}
     sharding = attrs.evolve(sharding, inputs=specs)
-    rows = sharding.rows(args, kwargs, microbatches)
     with tracing_errors():
-        return sharding.microbatch(args, kwargs, rows, rows.sizes[0]).example
+        return sharding.microbatches(args, kwargs, microbatches)[0].example
 
 
 def stage_specs(module: nn.Module, specs: Mapping[str, Spec | str], slices: Slices) -> dict[str, Spec | str]:
@@ -195,17 +194,15 @@ class Pipeline:
         batch = list({id(tensor): tensor for tensor in given}.values())
         places = tuple([*map(id, batch)].index(id(tensor)) for tensor in given)
         self._check_same_batch(batch, wants_outputs)
-        rows = Rows.of(batch, self.schedule.microbatches)
-        parts = [[rows.take(tensor, i) for tensor in batch] for i in range(len(rows.parts))]
         key = (skeleton, places, [(guard_of(x), x.requires_grad) for x in batch], current_modes(), wants_outputs)
-        found = next(filter(None, (_inputs(plan, batch, parts) for own, plan in self._plans if own == key)), None)
+        found = next(filter(None, (_inputs(plan, batch) for own, plan in self._plans if own == key)), None)
         if found is None:
-            plan = plan_step(setup, (skeleton, places), batch, parts, rows, wants_outputs)
+            plan = plan_step(setup, (skeleton, places), batch, wants_outputs)
             self._remember(key, plan)
-            found = _inputs(plan, batch, parts)
+            found = _inputs(plan, batch)
         assert found is not None
         plan, inputs = found
-        shares = self._shares(args, kwargs, rows)
+        shares = self._shares(args, kwargs, batch, plan.rows)
         with torch.no_grad():
             return plan.whole.result(Run(setup.slices, plan, inputs, shares).run())
 
@@ -223,7 +220,7 @@ class Pipeline:
         if plain:
             checks.same_data(plain, transport, once=True)
 
-    def _shares(self, args: tuple, kwargs: dict, rows: Rows) -> Any:
+    def _shares(self, args: tuple, kwargs: dict, batch: Sequence[torch.Tensor], rows: Rows) -> Any:
         """Each micro-batch's part in the mean."""
         count = len(rows.parts)
         if self._weights is None:
@@ -232,7 +229,8 @@ class Pipeline:
         if callable(self._weights):
             tensors, skeleton = trees.flatten((args, kwargs))
             with torch.no_grad():
-                calls = [trees.unflatten(skeleton, [rows.take(x, i) for x in tensors]) for i in range(count)]
+                parts = [dict(zip(map(id, batch), own, strict=True)) for own in rows.cut(batch)]
+                calls = [trees.unflatten(skeleton, [part.get(id(x), x) for x in tensors]) for part in parts]
                 weights = [self._weights(*own_args, **own_kwargs) for own_args, own_kwargs in calls]
         numbers = [float(unshard(w) if isinstance(w, torch.Tensor) else w) for w in weights]
         if not all(0 <= number < float("inf") for number in numbers):
@@ -259,11 +257,9 @@ class Pipeline:
         return f"{title}, {schedule.microbatches} micro-batches\n{aligned(rows)}"
 
 
-def _inputs(
-    plan: StepPlan, batch: Sequence[torch.Tensor], parts: Sequence[Sequence[torch.Tensor]]
-) -> tuple[StepPlan, list[dict[Value, torch.Tensor]]] | None:
+def _inputs(plan: StepPlan, batch: Sequence[torch.Tensor]) -> tuple[StepPlan, list[dict[Value, torch.Tensor]]] | None:
     """The plan and the inputs of each micro-batch's trace, unless the plan no longer holds."""
-    shared = {}
+    shared, parts = {}, plan.rows.cut(batch)
     for size, own in plan.by_size.items():
         tensors = own.call.tensors(parts[plan.rows.sizes.index(size)])
         whole = plan.whole.tensors(batch) if own.totals else {}

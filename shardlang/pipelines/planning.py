@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -26,7 +26,7 @@ from shardlang.pipelines import losses, stages
 from shardlang.pipelines.costs import Example
 from shardlang.pipelines.cutting import Cut, Link, cut
 from shardlang.pipelines.messages import Crossing, buckets
-from shardlang.pipelines.microbatches import Rows
+from shardlang.pipelines.microbatches import Rows, best_reading
 from shardlang.pipelines.partition import Partition, rebalanced
 from shardlang.pipelines.programs import is_random, only
 from shardlang.pipelines.schedules import Action, Message, Pass, Schedule
@@ -173,23 +173,18 @@ class StepPlan:
 
 @without_collection()
 def plan_step(
-    setup: Setup,
-    structure: tuple[trees.Skeleton, Sequence[int]],
-    batch: Sequence[torch.Tensor],
-    parts: Sequence[Sequence[torch.Tensor]],
-    rows: Rows,
-    wants_outputs: bool,
+    setup: Setup, structure: tuple[trees.Skeleton, Sequence[int]], batch: Sequence[torch.Tensor], wants_outputs: bool
 ) -> StepPlan:
-    """`batch` has the distinct tensors among the arguments, and `parts` the same of each micro-batch.
+    """`batch` has the distinct tensors among the arguments.
 
     `structure` is the skeleton of the arguments, and the place in `batch` of each of its tensors.
     """
     fn = functools.partial(_on_tensors, setup.module, setup.loss_fn, wants_outputs, *structure)
-    schedule, slices = attrs.evolve(setup.partition.schedule, microbatches=len(rows.parts)), setup.slices
-    examples = dict(zip(rows.sizes, parts, strict=True))
-    calls = {size: TracedCall(fn, examples[size], slices) for size in sorted(examples)}
-    whole = calls.get(rows.total) or TracedCall(functools.partial(_detached, fn), batch, slices)
-    by_size = {size: _plan(setup, call, examples[size], whole, rows, size) for size, call in calls.items()}
+    slices, rows = setup.slices, Rows.of(batch, setup.partition.schedule.microbatches)
+    whole = TracedCall(functools.partial(_detached, fn) if rows.parts[1:] else fn, batch, slices)
+    rows, traces = best_reading(rows, batch, functools.partial(_microbatches, setup, fn, batch, whole), _mixes_nothing)
+    by_size = {size: _plan(setup, *traced) for size, traced in traces.items()}
+    schedule = attrs.evolve(setup.partition.schedule, microbatches=len(rows.parts))
     first = next(iter(by_size.values())).cut.whole
     if torch.is_grad_enabled() and not first.trained:
         raise ShardingError("the loss needs no gradient: unfreeze a parameter, or evaluate under torch.no_grad()")
@@ -210,15 +205,40 @@ def _detached(fn: Callable[..., Any], *tensors: torch.Tensor) -> Any:
     return result.detach() if isinstance(result, torch.Tensor) else result
 
 
-def _plan(
-    setup: Setup, call: TracedCall, example: Sequence[torch.Tensor], whole: TracedCall, rows: Rows, size: int
-) -> MicrobatchPlan:
-    batch, found = call.inputs[: len(example)], Weighted(call.trace)
-    if size < rows.total:
-        with_rows = [
-            value for value, other in zip(batch, whole.inputs, strict=False) if value.meta.shape != other.meta.shape
-        ]
+class _Microbatch(NamedTuple):
+    call: TracedCall
+    example: Sequence[torch.Tensor]
+    found: Weighted
+
+
+def _microbatches(
+    setup: Setup, fn: Callable[..., Any], batch: Sequence[torch.Tensor], whole: TracedCall, rows: Rows
+) -> dict[int, _Microbatch]:
+    """One of each size."""
+    if len(rows.parts) == 1:
+        return {rows.total: _Microbatch(whole, batch, Weighted(whole.trace))}
+    traces = {}
+    for size, example in dict(zip(rows.sizes, rows.cut(batch), strict=True)).items():
+        try:
+            call = TracedCall(fn, example, setup.slices)
+        except Exception as error:
+            error.add_note(
+                f"This is for a micro-batch of {size} of the {rows.total} rows, and the whole batch runs. A pipeline "
+                f"cuts each argument whose dimension 0 has size {rows.total}: the model must take any number of rows."
+            )
+            raise
+        with_rows = [value for place, value in enumerate(call.inputs[: len(batch)]) if rows.are_in(batch, place)]
         found = weighted(call.trace, whole.trace, with_rows, rows.total / size, len(rows.parts), not setup.has_weights)
+        traces[size] = _Microbatch(call, example, found)
+    return traces
+
+
+def _mixes_nothing(traces: dict[int, _Microbatch]) -> bool:
+    return not any(traced.found.mixing for traced in traces.values())
+
+
+def _plan(setup: Setup, call: TracedCall, example: Sequence[torch.Tensor], found: Weighted) -> MicrobatchPlan:
+    batch = call.inputs[: len(example)]
     if found.mixing:
         setup.warn_once("mixing", _mixes_rows(found.mixing))
     names = {id(tensor): name for name, tensor in reversed(list(named_tensors(setup.module)))}
@@ -291,5 +311,8 @@ def _warn_of_poor_stages(setup: Setup, made: Cut, owned: dict[Value, str]) -> No
         )
     elif partition.is_balanced and made.whole.trained and not away and "balance" not in setup.said:
         setup.said.add("balance")  # only the first batch is looked at
-        if rebalanced(setup.module, partition, Example(made.whole, owned), *WORTH_A_WARNING) is not partition:
+        if (
+            rebalanced(setup.module, partition, Example(made.whole, owned, setup.slices.bandwidth), *WORTH_A_WARNING)
+            is not partition
+        ):
             setup.warn_once("stages", f"the stages are out of balance for this batch, which is slower: {advice}.")

@@ -183,17 +183,17 @@ def _cuts(
     """The stages for this batch, and each micro-batch's trace cut at them."""
     specs, precision = stage_specs(module, given.specs, slices), precision_from(given.compute_dtype, given.reduce_dtype)
     sharding = Sharding(module, slices, specs, given.inputs, given.fully_sharded, precision)
-    rows = sharding.rows(*arguments, chosen.schedule.microbatches)
-    traces = {size: sharding.microbatch(*arguments, rows, size, training) for size in set(rows.sizes)}
+    traces = sharding.microbatches(*arguments, chosen.schedule.microbatches, training)
     if chosen.is_balanced:
-        chosen = rebalanced(module, chosen, traces[rows.sizes[0]].example)
-    chosen = attrs.evolve(chosen, schedule=attrs.evolve(chosen.schedule, microbatches=len(rows.parts)))
+        chosen = rebalanced(module, chosen, traces[0].example)
+    chosen = attrs.evolve(chosen, schedule=attrs.evolve(chosen.schedule, microbatches=len(traces)))
     cuts = {}
-    for size, ((trace, owned), batch) in traces.items():
-        trained = [value for value in map(trace.forward.inputs.__getitem__, trace.trained) if value in owned]
-        trace = attrs.evolve(trace, optimizer_axes=dict.fromkeys(trained if optimizer_axes else (), optimizer_axes))
-        cuts[size] = cut_at(trace, owned, chosen, batch)
-    return chosen, [cuts[size] for size in rows.sizes]
+    for (trace, owned, _), batch in traces:
+        if trace not in cuts:
+            trained = [trace.forward.inputs[i] for i in trace.trained if trace.forward.inputs[i] in owned]
+            split = dict.fromkeys(trained if optimizer_axes else (), optimizer_axes)
+            cuts[trace] = cut_at(attrs.evolve(trace, optimizer_axes=split), owned, chosen, batch)
+    return chosen, [cuts[traced.example.trace] for traced in traces]
 
 
 class _Clock:

@@ -65,6 +65,11 @@ class Slices:
         """The mesh of all stages' programs. A simulation runs every slice's shards through the first one's."""
         return self.meshes[next(iter(self.here), 0)].alone()
 
+    @property
+    def bandwidth(self) -> float:
+        """Between two slices."""
+        return min(self.mesh.links[axis].bandwidth for axis in self.axes)
+
     def of_stage(self, stage: int) -> int:
         return stage % len(self.meshes)
 

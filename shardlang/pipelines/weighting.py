@@ -170,12 +170,14 @@ class _Finder:
         replaced = {value for _, value in self.totals if all((step, value) in self.totals for step in readers[value])}
         mixing = mixing_ops(self.forward, self.twins, self.batch, self.ratio)
         for step in needed_for([s for s in self.forward.body if replaced.isdisjoint(s.makes)], self.forward.outputs):
+            if step in mixing:
+                return step
             twin = self.twins.get(step)
             if twin is None or step in self.factors or step in self._followed or not step.makes:
                 continue
             is_float = step.makes[0].meta.dtype.is_floating_point
             is_summary = self._reduces_rows(step) and not (is_view(step.op) or name_of(step).startswith("new_"))
-            if step in mixing or (self.strict and is_float and (is_summary or _has_other_constant(step, twin))):
+            if self.strict and is_float and (is_summary or _has_other_constant(step, twin)):
                 return step
         return None
 

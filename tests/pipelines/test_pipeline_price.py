@@ -58,6 +58,20 @@ def test_a_budget_counts_the_micro_batches_that_wait():
         sl.price(copy.deepcopy(model), x, mesh, {}, memory=1000, **options)
 
 
+def test_a_batch_balances_the_stages_as_their_weights_cannot():
+    with torch.device("meta"):  # the first two layers see 64 times the tokens
+        layers = [nn.Linear(256, 256) for _ in range(4)]
+        model, x = nn.Sequential(*layers[:2], nn.AvgPool2d((64, 1)), *layers[2:]), torch.empty(64, 8192, 256)
+    mesh, options = sl.Mesh(2, "pp", links=sl.Link(0, 1e18)), {"axis": "pp", "microbatches": 4}
+    price = sl.price(model, x.requires_grad_(), mesh, {}, **options)
+    by_weights = sl.pipeline(copy.deepcopy(model), {}, mesh, **options).stages
+    assert price.seconds < 0.8 * sl.price(model, x, mesh, {}, stages=by_weights, **options).seconds
+    slow = sl.pipeline(copy.deepcopy(model), {}, sl.Mesh(2, "pp"), example=x, **options)
+    assert slow.stages == by_weights  # a cut before the pooling would send 64 times as much
+    stages = sl.pipeline(copy.deepcopy(model), {}, mesh, example=x, **options).stages
+    assert stages == price.apply(model, loss_fn=torch.mean).stages == [["0"], ["1", "3", "4"]]
+
+
 def test_show_draws_a_schedule(capsys):
     sl.show(sl.Schedule("1f1b", 2, 3))
     assert [line.split()[2:] for line in capsys.readouterr().out.splitlines()[1:3]] == [

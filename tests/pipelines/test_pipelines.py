@@ -158,9 +158,14 @@ LOSSES = {
     "a masked mean": masked_mean,
     "a sum over the rows' count": lambda out, y: (out - y).abs().sum() / len(y),
     "two means with their own counts": in_place_sum,
+    "counts before the sum": lambda out, y: (out * (y - y.mean()) / len(y) * (1 / (y > 0).sum())).sum(),
+    "rows that are joined, split and indexed by themselves": lambda out, y: torch.sub(
+        *torch.cat([out, out * y]).tanh().chunk(2)
+    )[torch.arange(len(y)), y.argmax(1)].mean(),
 }
 if LONG:
     LOSSES |= {
+        "a distribution": lambda out, y: -torch.distributions.Normal(out, 1.0).log_prob(y).mean(),
         "a sum": lambda out, y: F.l1_loss(out, y, reduction="sum"),
         "a mean times the rows' count": lambda out, y: F.huber_loss(out, y) * len(y),
         "class weights": lambda out, y: F.cross_entropy(out, classes(y), torch.tensor(CLASS_WEIGHTS)),
@@ -207,6 +212,53 @@ def test_an_op_that_combines_rows_is_named_once(what):
         check(step, model, sum(model(part).square().mean() for part in x.chunk(2)) / 2, x)
     same(dict(step.module.named_buffers()), dict(model.named_buffers()))
     step(x[:4])
+
+
+REORDERINGS = {
+    "index": lambda out: out[torch.arange(len(out) - 1, -1, -1)],
+    "split": lambda out: torch.sub(*out.chunk(2)),
+    "mul": lambda out: out * torch.arange(len(out)).unsqueeze(1),
+}
+if LONG:
+    REORDERINGS |= {
+        "select": lambda out: out - out[0],
+        "view": lambda out: out.view(2, -1, 6).prod(0),
+        "add": lambda out: out + out.t().reshape(out.shape),
+        "roll": lambda out: out * out.argmax(1, keepdim=True).roll(1, 0),
+        "full": lambda out: out * torch.full((len(out), 1), 1 / len(out)),
+    }
+
+
+@pytest.mark.parametrize("op", REORDERINGS)
+def test_an_op_that_depends_on_the_order_of_rows_is_named(op):
+    def loss_fn(out):
+        return REORDERINGS[op](out).square().mean()
+
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(8, 6)
+    with pytest.warns(UserWarning, match=rf"aten\.{op}\..* depends on their order"):
+        check(piped(model, loss_fn=loss_fn), model, sum(loss_fn(model(part)) for part in x.chunk(2)) / 2, x)
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = mlp()
+
+    def forward(self, x, shift, labels):
+        return F.cross_entropy(self.blocks(x + shift), labels)
+
+
+@pytest.mark.parametrize("microbatches", [2, 6])
+def test_an_argument_that_only_happens_to_be_as_long_as_the_batch_stays_whole(microbatches):
+    model, batch = Shifted(), (torch.randn(6, 6), torch.randn(6), torch.randint(6, (6,)))
+    check(piped(model, microbatches=microbatches), model, model(*batch), *batch)
+
+
+def test_pytorchs_own_encoder_takes_a_mask():
+    layer = nn.TransformerEncoderLayer(6, 2, 8, 0.0, batch_first=True)
+    model, x, mask = nn.TransformerEncoder(layer, 2), torch.randn(4, 3, 6), torch.ones(3, 3).triu(1).bool()
+    step = piped(model, loss_fn=lambda out: out[..., 0].mean())
+    check(step, model, model(x, mask)[..., 0].mean(), x, mask)
 
 
 @long
@@ -360,6 +412,52 @@ def test_stages_balance_the_embedding_and_the_head():
         model.embed, model.head = nn.Embedding(41, 6), nn.Linear(6, 82, bias=False)  # as 2 blocks, and as 4
     step = sl.pipeline(model, {}, sl.Mesh(4, "pp"), axis="pp", microbatches=4)
     assert [sum("blocks" in name for name in stage) for stage in step.stages] == [3, 5, 5, 1]
+
+
+class UNet(nn.Module):
+    """It declares its middle last. That has most of the weights, and little of the work."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up, self.out = nn.Conv2d(1, 2, 3, padding=1), nn.Conv2d(10, 2, 1), nn.Conv2d(2, 1, 1)
+        self.middle = nn.Conv2d(2, 8, 3, padding=1)
+
+    def forward(self, x):
+        skip = self.down(x).tanh()
+        middle = F.interpolate(self.middle(F.avg_pool2d(skip, 4)), scale_factor=4)
+        return self.out(self.up(torch.cat([skip, middle], 1)).tanh())
+
+
+def test_a_convolutional_model_is_cut_in_the_order_in_which_it_runs():
+    model, x = UNet(), torch.randn(2, 1, 4, 4)
+    step = piped(model, sl.Mesh(4, "pp"), loss_fn=torch.mean)
+    assert step.stages == [["down"], ["middle"], ["up"], ["out"]]
+    check(step, model, model(x).mean(), x)
+
+
+class Backwards(nn.Sequential):
+    def forward(self, x):
+        for layer in reversed(self):
+            x = layer(x)
+        return x
+
+
+def test_an_example_gives_the_order():
+    model, x, y = Backwards(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(4, 6), torch.randn(4, 6)
+    with pytest.warns(UserWarning, match="does not run its modules in the order .* example="):
+        piped(model, loss_fn=F.mse_loss)(x, y)
+    step = piped(model, loss_fn=F.mse_loss, example=(x, y))
+    assert step.stages == [["1"], ["0"]]
+    check(step, model, F.mse_loss(model(x), y), x, y)
+
+
+def test_stages_that_are_far_from_the_best_get_a_warning(monkeypatch):
+    monkeypatch.setattr("shardlang.pipelines.planning.WORTH_A_WARNING", (0.2, 0))  # however small the model
+    layers = [nn.Linear(6, 6) for _ in range(4)]
+    model, x = nn.Sequential(*layers[:2], nn.AvgPool2d((64, 1)), *layers[2:]), torch.randn(2, 256, 6)
+    step = piped(model, sl.Mesh(2, "pp", links=sl.Link(0, 1e18)), loss_fn=torch.mean)
+    with pytest.warns(UserWarning, match="out of balance .* example="):
+        check(step, model, model(x).mean(), x)
 
 
 class Branching(Tiny):
