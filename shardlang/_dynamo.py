@@ -1,4 +1,4 @@
-"""Every use of Dynamo's internals, for `torch.compile` of sharded functions."""
+"""Every use of the internals of Dynamo and Inductor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -16,7 +16,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from shardlang._torch import PACKAGE, is_own_hook, outside_the_package
+from shardlang._torch import PACKAGE, is_own_hook, outside_the_package, without_modes
 
 
 def when_dynamo_is_imported(callback: Callable[[], None]) -> None:
@@ -302,3 +302,13 @@ def compiled_by(backend: Any, fn: Any) -> Callable[..., Any]:
     if getattr(backend, "__name__", "") == "eager":
         return fn
     return disable_cache_limit()(torch.compile(outside_the_package(fn), backend=backend, fullgraph=True, dynamic=False))
+
+
+def inductor(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[[list[Any]], Any]:
+    """`graph` as a function of a list. It empties the list, and frees each operand after its last use."""
+    from torch._dynamo.utils import GmWrapper
+    from torch._inductor import compile
+
+    takes_a_list: Any = GmWrapper(graph, tuple)
+    with without_modes():
+        return compile(takes_a_list, [example.detach() for example in examples])

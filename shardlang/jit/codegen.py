@@ -48,8 +48,7 @@ def generate(program: Program, compiler: Compiler | None) -> Callable[..., list[
     writer = _Writer(program, compiler)
     if compiler is not None:
         program = with_regions(program, compiler.takes, writer.history.lines)
-    lines = [f"[{writer.listed(program.inputs)}] = inputs", "inputs.clear()"]
-    lines += [f"call.program = {writer.constant(writer.history)}", *writer.body(program, noting=True)]
+    lines = [f"call.program = {writer.constant(writer.history)}", *writer.body(program, noting=True)]
     return writer.function("inputs, emit, call", lines)
 
 
@@ -101,15 +100,21 @@ class _Writer:
 
     def body(self, program: Program, noting: bool) -> Iterator[str]:
         """Its lines. If `noting`, they also note each plain value that the ranks must compare."""
+        yield f"[{self.listed(program.inputs)}] = inputs"
+        yield "inputs.clear()"
         for step, dead in zip(program.body, program.last_uses(), strict=True):
             if noting and not isinstance(step, Apply):
                 yield from self._notes(step.reads)
-            yield from self._lines(step)
             if isinstance(step, Region):
-                yield from self._notes(step.makes)
-            if freed := self.listed(dead):
-                yield f"del {freed}"
+                yield from self._region(step, dead)
+            else:
+                yield from self._lines(step)
+                yield from self._freeing(dead)
         yield f"return [{self.listed(program.outputs)}]"
+
+    def _freeing(self, values: Sequence[Value]) -> Iterator[str]:
+        if names := self.listed(values):
+            yield f"del {names}"
 
     def _notes(self, values: Sequence[Value]) -> Iterator[str]:
         for value in values:
@@ -117,10 +122,13 @@ class _Writer:
                 self._unnoted.remove(value)
                 yield f"call.note({self.constant(value)}, {self.listed([value])})"
 
-    def _region(self, step: Region) -> str:
-        """A region takes a random key as a tensor, so that neither a compiler nor a CUDA graph freezes it."""
+    def _region(self, step: Region, dead: Sequence[Value]) -> Iterator[str]:
+        """A region takes a random key as a tensor, so that neither a compiler nor a CUDA graph freezes it.
+
+        It is left with the only reference to each `dead` operand, and so can free it.
+        """
         assert self.compiler is not None
-        function = self.function(self.listed(step.reads), list(self.body(step.program, noting=False)))
+        function = self.function("inputs", list(self.body(step.program, noting=False)))
         arguments, written = list[str](), list[int]()
         for value in step.reads:
             for name in self.names(value):
@@ -131,13 +139,16 @@ class _Writer:
                     written.append(len(arguments))
                 arguments.append(name)
         compiled = self.constant(self.compiler.compiled(function, written, step.worth_compiling))
-        return f"[{self.listed(step.makes)}] = {compiled}({', '.join(arguments)})"
+        yield f"operands = [{', '.join(arguments)}]"
+        yield from self._freeing([value for value in dead if value not in step.makes])
+        yield f"[{self.listed(step.makes)}] = {compiled}(operands)"
+        yield "del operands"
+        yield from self._notes(step.makes)
+        yield from self._freeing([value for value in dead if value in step.makes])
 
     def _lines(self, step: Instruction) -> Iterator[str]:
         made = self.listed(step.makes)
         match step:
-            case Region():
-                yield self._region(step)
             case Compute() if step.task.joint is not None:
                 yield from self._joint(step)
             case Compute():

@@ -1,4 +1,4 @@
-"""What runs a region: `torch.compile`, a CUDA graph, or both.
+"""What runs a region: Inductor or another backend of `torch.compile`, a CUDA graph, or both.
 
 A region's function first becomes a graph of aten ops, which also takes apart the kernels that are written in Python.
 Regions with the same graph, such as those of a model's repeated blocks, share one compiled function.
@@ -12,17 +12,15 @@ from typing import Any
 
 import torch
 
-from shardlang import _torch
+from shardlang import _dynamo, _torch
 from shardlang.core.errors import FallbackWarning
 from shardlang.graph.program import Apply, Compute
-from shardlang.jit.cuda_graphs import Graphs
+from shardlang.jit.cuda_graphs import Function, Graphs
 from shardlang.rules.call import dense_stride, substitute
 from shardlang.tensor import checks
 from shardlang.tensor.actions import Argument
 from shardlang.tensor.random_keys import draws
 from shardlang.tensor.replicas import deterministically
-
-Function = Callable[..., Sequence[Any]]
 
 
 def compiler_for(compile: Any, cuda_graph: bool) -> Compiler | None:
@@ -56,42 +54,52 @@ class Compiler:
         return self._kernels[key]
 
     def compiled(self, function: Function, written: list[int], worth_compiling: bool) -> Function:
-        """A function of tensors that does the same. It writes to the arguments at the places `written`."""
+        """A function that does the same. It writes to the arguments at the places `written`."""
         if self._backend and worth_compiling:
             function = _Lazy(function, self._compile)
         return self._graphs.graphed(function, written) if self._graphs else function
 
     def _compile(self, function: Function, tensors: Sequence[torch.Tensor]) -> Function:
+        # A fused kernel may give None for a statistic that only its own backward reads.
+        if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            return function
         metas = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors)
         try:
-            graph = _aten_graph(function, metas)
+            graph = _aten_graph(lambda *given: function(list(given)), metas)
         except Exception as error:
             text = f"jit does not compile a part of this function, which raised {error!r} without data"
             warnings.warn(f"{text}. The result is right, but slower.", FallbackWarning, stacklevel=2)
             return function
         constants = tuple(id(getattr(graph, node.target)) for node in graph.graph.find_nodes(op="get_attr"))
-        if (key := (graph.code, metas, constants)) not in self._compiled:
-            self._compiled[key] = torch.compile(graph.forward, backend=self._backend, dynamic=False)
+        signs = tuple((tensor.is_conj(), tensor.is_neg()) for tensor in tensors)
+        if (key := (graph.code, metas, signs, constants)) not in self._compiled:
+            self._compiled[key] = self._through_backend(graph, tensors)
         return self._compiled[key]
+
+    def _through_backend(self, graph: torch.fx.GraphModule, tensors: Sequence[torch.Tensor]) -> Function:
+        """Inductor is called directly, because `torch.compile` would keep every operand until the region ends."""
+        if self._backend == "inductor":
+            return _dynamo.inductor(graph, tensors)
+        compiled = torch.compile(graph.forward, backend=self._backend, dynamic=False)
+        return lambda given: compiled(*given)
 
 
 class _Lazy:
-    """It is compiled at its first call, when the strides of its arguments are known."""
+    """It is compiled when it is called, for the strides that its arguments then have."""
 
     def __init__(self, function: Function, compile: Callable[[Function, Sequence[torch.Tensor]], Function]) -> None:
         self._function, self._compile = function, compile
-        self._compiled: Function | None = None
+        self._compiled: dict[Hashable, Function] = {}
 
-    def __call__(self, *tensors: Any) -> Sequence[Any]:
-        if self._compiled is None:
-            # A fused kernel may give None for a statistic that only its own backward reads.
-            are_tensors = all(isinstance(tensor, torch.Tensor) for tensor in tensors)
-            self._compiled = self._compile(self._function, tensors) if are_tensors else self._function
+    def __call__(self, tensors: list[Any]) -> Sequence[Any]:
+        strides = tuple([None if tensor is None else tensor.stride() for tensor in tensors])
         with torch.no_grad():
-            return self._compiled(*tensors)
+            if strides not in self._compiled:
+                self._compiled[strides] = self._compile(self._function, tensors)
+            return self._compiled[strides](tensors)
 
 
-def _aten_graph(function: Function, metas: Sequence[tuple]) -> torch.fx.GraphModule:
+def _aten_graph(function: Callable[..., Any], metas: Sequence[tuple]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with _torch.without_modes(), _torch.faking_with(_torch.FakeTensorMode(allow_non_fake_inputs=True)), torch.no_grad():

@@ -12,7 +12,7 @@ import collections
 import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -21,6 +21,7 @@ from shardlang import _torch
 from shardlang.core.errors import FallbackWarning
 
 WARM_UP_CALLS = 2
+Function: TypeAlias = Callable[[list[Any]], Sequence[Any]]  # it may empty the list, to free each operand early
 
 
 class CudaRecorder:
@@ -53,7 +54,7 @@ class Graphs:
     def takes(self, devices: Collection[torch.device]) -> bool:
         return len(devices) == 1 and next(iter(devices)).type in RECORDERS
 
-    def graphed(self, function: Callable[..., Sequence[Any]], written: list[int]) -> Callable[..., Sequence[Any]]:
+    def graphed(self, function: Function, written: list[int]) -> Function:
         return _Graphed(self, function, written)
 
     def record(self, device: torch.device, work: Callable[[], None]) -> Callable[[], None]:
@@ -98,16 +99,16 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 class _Graphed:
-    def __init__(self, graphs: Graphs, function: Callable[..., Sequence[Any]], written: list[int]) -> None:
+    def __init__(self, graphs: Graphs, function: Function, written: list[int]) -> None:
         self._graphs, self._function, self._written = graphs, function, written
         self._calls, self._gave_up = 0, False
         self._storages: dict[int, StorageWeakRef] = {}  # of the arguments whose memory has never changed
         self._replay: Callable[[], None] | None = None
         self._assumed: Any = None  # the addresses and the strides that it was recorded with
 
-    def __call__(self, *tensors: Any) -> Sequence[Any]:
+    def __call__(self, tensors: list[Any]) -> Sequence[Any]:
         if self._gave_up:
-            return self._function(*tensors)
+            return self._function(tensors)
         if self._calls < WARM_UP_CALLS:
             return self._warm_up(tensors)
         with self._graphs.lock, torch.no_grad():
@@ -115,11 +116,11 @@ class _Graphed:
                 self._record(tensors)
             if self._replay is not None:
                 return self._replayed(self._replay, tensors)
-        return self._function(*tensors)
+        return self._function(tensors)
 
     def _warm_up(self, tensors: Sequence[Any]) -> Sequence[Any]:
         """These calls compile, let libraries set up their workspaces, and show which arguments stay."""
-        results = self._function(*tensors)
+        results = self._function(list(tensors))
         ends = [*tensors, *results]
         is_plain = all(isinstance(end, torch.Tensor) and not (end.is_conj() or end.is_neg()) for end in ends)
         if not is_plain or not self._graphs.takes({end.device for end in ends}):
@@ -153,7 +154,8 @@ class _Graphed:
         self._copy_in(tensors)
 
         def work() -> None:
-            for buffer, form, result in zip(self._outputs, self._results, self._function(*arguments), strict=True):
+            results = self._function(list(arguments))
+            for buffer, form, result in zip(self._outputs, self._results, results, strict=True):
                 buffer.as_strided(form.shape, form.stride).copy_(result)
 
         try:
