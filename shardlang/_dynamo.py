@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import attrs
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from shardlang._torch import PACKAGE, is_own_hook, outside_the_package, without_modes
@@ -305,10 +305,25 @@ def compiled_by(backend: Any, fn: Any) -> Callable[..., Any]:
 
 
 def inductor(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[[list[Any]], Any]:
-    """`graph` as a function of a list. It empties the list, and frees each operand after its last use."""
+    """`graph` as a function of a list. It empties the list, and frees each operand after its last use.
+
+    No guard checks the operands. They must have the examples' shapes, strides and dtypes, and one that is written to
+    must overlap no other.
+    """
     from torch._dynamo.utils import GmWrapper
     from torch._inductor import compile
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    def in_own_memory(example: torch.Tensor) -> torch.Tensor:
+        fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+        torch._C._set_conj(fake, example.is_conj())
+        torch._C._set_neg(fake, example.is_neg())
+        return fake
 
     takes_a_list: Any = GmWrapper(graph, tuple)
-    with without_modes():
-        return compile(takes_a_list, [example.detach() for example in examples])
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    with without_modes(), torch.inference_mode(False), torch.no_grad():
+        with mode:
+            fakes: Any = list(map(in_own_memory, examples))
+        with torch._guards.tracing(torch._guards.TracingContext(mode)):  # Inductor's cache on disk needs it
+            return compile(takes_a_list, fakes)

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import logging
+import operator
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -47,19 +48,17 @@ without_function_modes: Any = torch._C.DisableTorchFunction
 without_autocast: Any = torch._C._DisableAutocast
 below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 without_modes: Any = _disable_current_modes
+# Ops whose Python function takes the same arguments, and parses them sooner.
 _BINDINGS: dict[Any, Any] = {
-    torch.ops.aten.t.default: torch.t,
-    torch.ops.aten.transpose.int: torch.transpose,
-    torch.ops.aten.unsqueeze.default: torch.unsqueeze,
-    torch.ops.aten.view.default: torch.Tensor.view,
-    torch.ops.aten.native_layer_norm.default: torch.native_layer_norm,
-    torch.ops.aten.sum.dim_IntList: torch.sum,
-    torch.ops.aten.mul.Tensor: torch.mul,
-    torch.ops.aten.add.Tensor: torch.add,
-    torch.ops.aten.gelu.default: torch.nn.functional.gelu,
-    torch.ops.aten.mm.default: torch.mm,
-    torch.ops.aten.bmm.default: torch.bmm,
-    torch.ops.aten.addmm.default: torch.addmm,
+    operator.attrgetter(name)(torch.ops.aten): getattr(home, name.partition(".")[0])
+    for home, names in [
+        (torch, "t.default transpose.int permute.default unsqueeze.default cat.default clone.default"),
+        (torch, "add.Tensor mul.Tensor neg.default rsqrt.default sum.dim_IntList mean.dim"),
+        (torch, "mm.default bmm.default addmm.default native_layer_norm.default"),
+        (torch.Tensor, "view.default expand.default add_.Tensor mul_.Tensor"),
+        (torch._C._nn, "gelu.default silu.default"),
+    ]
+    for name in names.split()
 }
 _OWN_HOOK = "shardlang"
 PACKAGE = os.path.dirname(__file__) + os.sep
@@ -565,13 +564,24 @@ def global_module_hooks() -> list[Any]:
     return [hook for hook in hooks if not is_own_hook(hook)]
 
 
+# A module's attributes that a call does not read, or that change only together with its tables of hooks.
+MODULE_BOOKKEEPING = {
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
+    *("_non_persistent_buffers_set", "_is_full_backward_hook"),
+}
+
+
 def is_own_hook(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("shardlang.")
 
 
 def version(tensor: torch.Tensor) -> int:
     """How often `tensor` was written to, as far as autograd has seen."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode, and has no counter
+        return 0
 
 
 def allow_foreach(kind: type) -> None:

@@ -7,6 +7,8 @@ an op that only one rank's program has changes nothing else. A run mixes that wi
 from __future__ import annotations
 
 import collections
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +21,7 @@ from shardlang.tensor.local_shards import LocalShards, Memory, meta_of
 from shardlang.tensor.sharded import ShardedTensor
 
 PlainRead: TypeAlias = tuple[Value, history.PlainOperand]
+_MESH_OF = operator.attrgetter("meta.layout.mesh")
 
 
 class Ancestry(NamedTuple):
@@ -98,13 +101,12 @@ class CallHistory:
     program: ProgramHistory  # the generated code sets it
 
     def __init__(self, inputs: Iterable[torch.Tensor | None], forward: CallHistory | None = None) -> None:
-        groups = collections.defaultdict(list)
-        for mesh, past in forward._inputs.items() if forward else ():
-            groups[mesh].append(past)
-        for tensor in inputs:
-            if isinstance(tensor, ShardedTensor):
-                groups[tensor._local.meta.layout.mesh].append(tensor._local)
+        every = [*(forward._inputs.values() if forward else ())]
+        every += [tensor._local for tensor in inputs if isinstance(tensor, ShardedTensor)]
         # Each mesh has its own, because a rank that is not in a mesh may have stand-ins for the tensors on it.
+        groups: dict[Mesh, list[LocalShards]] = collections.defaultdict(list)
+        for mesh, group in itertools.groupby(every, _MESH_OF):
+            groups[mesh] += group
         self._inputs: dict[Mesh, LocalShards] = {mesh: LocalShards(group[0].meta, []) for mesh, group in groups.items()}
         for mesh, group in groups.items():
             history.derive(self._inputs[mesh].memory, 1, group)

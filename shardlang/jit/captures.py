@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import dataclasses
 import dis
 import functools
 import itertools
@@ -27,6 +28,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from shardlang import _torch
 from shardlang.core.errors import ShardingError, is_library
 from shardlang.tensor.abstract import EscapedTensor, profiled
 
@@ -134,7 +136,7 @@ class Captures:
 
     def add(self, value: Any, path: str = "") -> None:
         """Look into a value. `path` names it from the outermost module or variable."""
-        if isinstance(value, (*_SCALARS, torch.Tensor, logging.Logger)) or value is None:
+        if isinstance(value, (*_SCALARS, torch.Tensor, logging.Logger, dataclasses.Field)) or value is None:
             return
         if self._depth < MAX_DEPTH and self._is_new(value) and not self._takes_over(value):
             self._depth += 1
@@ -265,6 +267,8 @@ class Captures:
 
     def _add_attributes(self, value: Any, path: str) -> None:
         kind: Any = type(value)
+        if kind is collections.OrderedDict and not vars(value):  # every module has several, for its hooks
+            return
         if isinstance(value, type | types.ModuleType):
             if _is_users(value):
                 self._add_named(vars(value), vars(value), path)
@@ -278,7 +282,8 @@ class Captures:
         if isinstance(attributes, dict) and self._is_new(attributes):
             self._containers.append((attributes, dict(attributes)))
             computes_names = isinstance(kind.__getattribute__, types.FunctionType)  # as transformers' configurations do
-            self._add_named(attributes, attributes, path, everything=computes_names)
+            unread = _torch.MODULE_BOOKKEEPING if isinstance(value, nn.Module) else ()
+            self._add_named(attributes, [name for name in attributes if name not in unread], path, computes_names)
 
     def _add_named(self, home: Any, names: Iterable[str], path: str, everything: bool = False) -> None:
         for name in list(names):

@@ -1,15 +1,16 @@
-"""Pure passes over a lowered program: no dead work, fewer moves, and less new memory."""
+"""Pure passes over a lowered program: no dead work, fewer moves and views, and less new memory."""
 
 from __future__ import annotations
 
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import attrs
 import torch
 
+from shardlang.core.layout import Layout
 from shardlang.graph.program import (
     Apply,
     Compute,
@@ -27,6 +28,7 @@ from shardlang.tensor.actions import Argument, LocalCall, Task
 from shardlang.tensor.local_shards import TensorMeta
 
 aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _IN_PLACE: dict[Any, Any] = {
     aten.add.Tensor: aten.add_.Tensor,
     aten.sub.Tensor: aten.sub_.Tensor,
@@ -88,6 +90,35 @@ def _is_reshard(step: Reshard) -> bool:
 def spare_memory(program: Program) -> Program:
     """These change no value and no message, so they run last."""
     return overwrite_operands(join_table_gradients(program))
+
+
+def merge_reshapes(program: Program) -> Program:
+    """Make a view in another shape from the start of a chain of those, and drop the links that nothing else reads."""
+    if any(isinstance(step, Apply) and torch.Tag.inplace_view in step.op.tags for step in program.body):
+        return program
+    starts: dict[Value, Value] = {}
+    body: list[Instruction] = []
+    for step in program.body:
+        if _is_reshape(step):
+            (source,), (result,) = step.reads, step.makes
+            starts[result] = starts.get(source, source)
+            task = attrs.evolve(step.task, call_at=functools.partial(_viewing, result.meta.layout))
+            step = attrs.evolve(step, reads=(starts[result],), task=task)
+        body.append(step)
+    unread = starts.keys() - {*program.outputs, *(value for step in body for value in step.reads)}
+    return attrs.evolve(program, body=tuple(step for step in body if unread.isdisjoint(step.makes)))
+
+
+def _is_reshape(step: Instruction) -> TypeGuard[Compute]:
+    if not isinstance(step, Compute) or step.task.op not in _RESHAPES or step.task.offsets != (0,):
+        return False
+    ends = step.reads + step.makes
+    return len(ends) == 2 and all(value.is_sharded and value.meta.layout.counts().min() > 0 for value in ends)
+
+
+def _viewing(layout: Layout, position: int) -> LocalCall:
+    sizes = layout.local_shape(position) or ((),)  # separate sizes are parsed faster than a list
+    return LocalCall(aten.view.default, (Argument(0), *sizes))
 
 
 def join_table_gradients(program: Program) -> Program:

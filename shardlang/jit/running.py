@@ -18,7 +18,7 @@ from shardlang.jit import codegen
 from shardlang.jit.aliases import private_copy
 from shardlang.jit.call_history import CallHistory
 from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.passes import spare_memory
+from shardlang.jit.passes import merge_reshapes, spare_memory
 from shardlang.jit.planner import Planner
 from shardlang.jit.traces import Trace
 from shardlang.tensor import observers
@@ -45,7 +45,7 @@ class ReadyProgram:
 
     def __init__(self, lowered: Lowered, compiler: Any, inputs: Sequence[Value] = ()) -> None:
         self.nodes, self.program = relinked(lowered.recorded(estimates=False)), lowered.overlapped
-        self.code = codegen.generate(self.program if compiler else spare_memory(self.program), compiler)
+        self.code = codegen.generate(self.program if compiler else merge_reshapes(spare_memory(self.program)), compiler)
         self.read = {value.memory for step in self.program.body for value in step.reads}
         self.emitted = {s.index: _real(s.reads[0]) for s in self.program.body if isinstance(s, Emit)}
         for i, value in enumerate(inputs):

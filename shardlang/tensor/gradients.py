@@ -147,13 +147,13 @@ class GradientReducer:
 
         The terms of one `group` are given one right after another, so none of them waits for another to arrive.
         """
-        gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.dtype)
+        gradient, meta = leaf._gradient, gradient_meta(leaf, term.meta.layout.dtype)
         leaf._local.memory.trained = True
-        term = _in_dtype(term, meta.dtype)
         with self._lock:
             if gradient.total is None and term.meta is meta and term.plain is None and term.write_through is None:
                 gradient.total = wrap(term)
                 return None
+            term = _in_dtype(term, meta.dtype)
             if _has_same_shards(term.meta, meta) and term.plain is None:
                 return gradient.add(term.alias(meta))
             route = plan(term.meta.layout, meta.layout)
