@@ -105,8 +105,8 @@ class CallHistory:
         every += [tensor._local for tensor in inputs if isinstance(tensor, ShardedTensor)]
         # Each mesh has its own, because a rank that is not in a mesh may have stand-ins for the tensors on it.
         groups: dict[Mesh, list[LocalShards]] = collections.defaultdict(list)
-        for mesh, group in itertools.groupby(every, _MESH_OF):
-            groups[mesh] += group
+        for mesh, neighbours in itertools.groupby(every, _MESH_OF):
+            groups[mesh] += neighbours
         self._inputs: dict[Mesh, LocalShards] = {mesh: LocalShards(group[0].meta, []) for mesh, group in groups.items()}
         for mesh, group in groups.items():
             history.derive(self._inputs[mesh].memory, 1, group)

@@ -39,10 +39,10 @@ def _top(bits: Tensor, count: int) -> Tensor:
     return (bits >> (64 - count)).bitwise_and_((1 << count) - 1)
 
 
-def _mix(counter: Tensor) -> Tensor:
+def _mix(counter: Tensor, zero: int | Tensor) -> Tensor:
     for shift, factor in _MIXERS:
         counter.bitwise_xor_(_top(counter, 64 - shift))
-        counter = counter.mul_(_signed(factor)) if factor > 1 else counter
+        counter = counter.mul_(zero + _signed(factor)) if factor > 1 else counter
     return counter
 
 
@@ -53,15 +53,15 @@ def _fill_shard(shard: Tensor, key: int | Tensor, layout: Layout, position: int,
     block = _CPU_BLOCK if shard.is_cpu else _GPU_BLOCK
     if _torch.is_faking():  # for a compiler, which needs no scratch memory
         block = shard.numel()
-    # A key is not negative, so `zero` is 0. A compiler cannot know that, and so does not take the products below,
-    # which overflow on purpose, for arithmetic on indices.
-    zero = key >> 63
+    # The products below overflow on purpose. A C++ compiler that can tell drops the code that holds them, so every
+    # factor includes a `zero` of which it knows nothing.
+    first, zero = (key[0], key[0] ^ key[1]) if isinstance(key, Tensor) else (key_tensor(key, shard.device)[0], 0)
     for part, starts in _blocks(shard, (0,) * shard.ndim, block):
-        counter = key.clone() if isinstance(key, Tensor) else key_tensor(key, shard.device)
+        counter = first.clone()
         for holding, stride, start, size in zip(holdings, strides, starts, part.shape, strict=True):
             index = to_global(holding, torch.arange(start, start + size, device=shard.device))
             counter = counter.unsqueeze(-1) + index * (zero + _signed(stride * _GAMMA))
-        part.copy_(transform(_mix(counter)))
+        part.copy_(transform(_mix(counter, zero)))
 
 
 def _blocks(part: Tensor, starts: tuple[int, ...], limit: int) -> Iterator[tuple[Tensor, tuple[int, ...]]]:

@@ -38,7 +38,8 @@ def draw_key(meta: TensorMeta, generator: torch.Generator | None = None, steady:
 
 
 def key_tensor(key: int, device: torch.device) -> torch.Tensor:
-    return torch.full((), key, dtype=torch.int64, device=device)
+    """The key twice. A compiled kernel takes their difference as a zero that no compiler can foresee."""
+    return torch.full((2,), key, dtype=torch.int64, device=device)
 
 
 def is_random(call: Call) -> bool:

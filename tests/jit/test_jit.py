@@ -119,10 +119,15 @@ def test_local_compute_goes_to_torch_compile():
 def test_inductor_compiles_both_passes():
     from torch._inductor import metrics
 
-    model, x = nn.Sequential(nn.Linear(4, 6), nn.GELU()), torch.randn(4, 4)
+    model, x = nn.Sequential(nn.Linear(4, 6), nn.GELU()), torch.randn(9, 4)
     sharded, before = sl.shard_module(copy.deepcopy(model), {}, sl.Mesh(2)), metrics.generated_kernel_count
-    sl.jit(sharded, compile=True)(sl.shard(x, "S0R", sl.Mesh(2))).square().sum().backward()
-    model(x).square().sum().backward()
+    torch.manual_seed(0)
+    mask = F.dropout(sl.ones((9, 6), "S0R", sl.Mesh(2))).full()
+    torch.manual_seed(0)
+    y = sl.jit(lambda x: F.dropout(sharded(x)), compile=True)(sl.shard(x, "S0R", sl.Mesh(2)))
+    y.square().sum().backward()
+    (model(x) * mask).square().sum().backward()
+    same(y, model(x) * mask)
     same(gradients(sharded), gradients(model))
     assert metrics.generated_kernel_count >= before + 2
 
