@@ -50,16 +50,25 @@ def twins_of(first: Program, second: Program) -> dict[Apply, Apply]:
 def mixing_ops(forward: Program, twins: Mapping[Apply, Apply], batch: Collection[Value], ratio: float) -> set[Apply]:
     """Reductions over the rows are not among them. The whole batch has `ratio` times the rows."""
     runs, found = dict.fromkeys(batch, 1), set()
+    ranges: set[Value] = set()  # from 0. One value may count both the rows and a length that is the same by chance.
     numbers: set[Value] = set()  # the rows' own numbers, by which each may index itself
     for step in forward.body:
         twin = twins.get(step)
         if not step.makes:
             continue
-        if _gives_row_numbers(step, twin, numbers):
+        read = numbers.intersection(step.reads)
+        if twin:
+            pairs = zip(step.reads, twin.reads, strict=True)
+            read = {value for value, whole in pairs if (value in ranges or value in numbers) and grown(value, whole)}
+        if name_of(step) == "arange" and _is_integer(step.makes[0]) and not argument(step, "start"):
+            ranges.update(step.makes)
+            if twin and grown(step.makes[0], twin.makes[0]):
+                numbers.update(step.makes)
+        elif read and _keeps_row_numbers(step):
             numbers.update(step.makes)
         elif twin is None:
             continue
-        elif _uses_row_numbers(step, twin, numbers) or _works_along_rows(step, twin, ratio):
+        elif _uses_row_numbers(step, twin, read) or _works_along_rows(step, twin, ratio):
             found.add(step)
         elif (count := _runs_after(step, twin, runs)) is not None:
             runs |= dict.fromkeys(step.makes, count)
@@ -68,16 +77,17 @@ def mixing_ops(forward: Program, twins: Mapping[Apply, Apply], batch: Collection
     return found
 
 
-def _gives_row_numbers(step: Apply, twin: Apply | None, numbers: Collection[Value]) -> bool:
-    """`arange(len(x))`, and the offsets that it gives into flattened rows."""
-    name, dtype = name_of(step), step.makes[0].meta.dtype
-    if dtype.is_floating_point or dtype is torch.bool:
-        return False
-    if name == "arange" and twin:
-        return bool(grown(step.makes[0], twin.makes[0])) and not argument(step, "start")
+def _is_integer(value: Value) -> bool:
+    return not value.meta.dtype.is_floating_point and value.meta.dtype is not torch.bool
+
+
+def _keeps_row_numbers(step: Apply) -> bool:
+    """Whether it only copies them, or makes them offsets into flattened rows."""
+    name = name_of(step)
     is_offset = name == "mul" or (name in ("add", "sub") and len(step.reads) == 2)
-    keeps_them = is_copy(step) or step.op in MOVES or name in (*_RESHAPES, "repeat") or is_offset
-    return keeps_them and any(value in numbers for value in step.reads)
+    return _is_integer(step.makes[0]) and (
+        is_copy(step) or step.op in MOVES or name in (*_RESHAPES, "repeat") or is_offset
+    )
 
 
 def _uses_row_numbers(step: Apply, twin: Apply, numbers: Collection[Value]) -> bool:

@@ -239,6 +239,15 @@ def test_an_op_that_depends_on_the_order_of_rows_is_named(op):
         check(piped(model, loss_fn=loss_fn), model, sum(loss_fn(model(part)) for part in x.chunk(2)) / 2, x)
 
 
+@pytest.mark.parametrize("rows", [6, 12])
+def test_rows_may_index_themselves_also_if_there_are_as_many_columns(rows):
+    def loss_fn(out, labels):
+        return (out * torch.arange(6))[torch.arange(len(out)), labels].mean()
+
+    model, x, labels = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(rows, 6), torch.randint(6, (rows,))
+    check(piped(model, loss_fn=loss_fn), model, loss_fn(model(x), labels), x, labels)
+
+
 class Shifted(nn.Module):
     def __init__(self):
         super().__init__()
