@@ -1,6 +1,6 @@
 """Makes the methods of transformers and PEFT that save or make tensors work on a sharded model.
 
-`shard_module` calls `install`. The classes are patched, and not the instances, because PEFT makes new ones around the
+`shard_module` calls `adapt`. The classes are patched, and not the instances, because PEFT makes new ones around the
 model, and because a method kept on an instance would keep the model alive. Other models get the original methods.
 """
 
@@ -21,6 +21,7 @@ from shardlang import _torch
 from shardlang.core.errors import ShardingError
 from shardlang.hf.caches import with_split_buffers, without_early_buffers
 from shardlang.hf.layouts import keeping_layouts
+from shardlang.hf.set_order import sort_sets
 from shardlang.nn.modules import named_tensors
 from shardlang.tensor.padding import is_padded
 from shardlang.tensor.sharded import ShardedTensor
@@ -28,8 +29,13 @@ from shardlang.tensor.sharded import ShardedTensor
 Method = Callable[..., Any]
 
 
+def adapt(model: nn.Module) -> None:
+    _install()
+    sort_sets(model)
+
+
 @functools.cache
-def install() -> None:
+def _install() -> None:
     _wrap(PreTrainedModel, _saving, "save_pretrained")
     _wrap(PreTrainedModel, _keeping_layouts, "load_adapter", "resize_token_embeddings")
     _wrap(PreTrainedModel, _checking_vocabulary, "resize_token_embeddings")

@@ -87,7 +87,7 @@ def shard_module(
     compute_in(module, precision.compute_dtype)
     refuse_data_parallel_wrappers()
     if "transformers.modeling_utils" in sys.modules:  # a later layer, which only its users have to load
-        importlib.import_module("shardlang.hf.methods").install()
+        importlib.import_module("shardlang.hf.methods").adapt(module)
     return module
 
 

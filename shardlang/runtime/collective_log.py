@@ -221,7 +221,7 @@ def describe_mismatch(collective_id: CollectiveId, entries: dict[int, dict]) -> 
 
     if differ("what"):
         lines = format_by_rank({rank: f"{entry['what']} at {entry['line']}" for rank, entry in entries.items()})
-        advice = "Look for a batch of another size, or a branch that only some ranks take."
+        advice = "Look for a batch of another size, a branch that only some ranks take, or a loop over a set."
         return f"the ranks disagree at step {collective_id.number}\n{lines}\n  {SAME_PROGRAM} {advice}"
     if differ("rng"):
         lines = format_by_rank({rank: f"random state {entry['rng']:08x}" for rank, entry in entries.items()})
