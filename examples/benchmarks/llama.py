@@ -1,6 +1,6 @@
 """A training step of transformers' Llama with AdamW, as one rank of 8 on the fake process group.
 
-Both sides keep float32 weights, gradients and optimizer state, compute in bf16, and use the fused optimizer.
+Both sides keep float32 weights, gradients and optimizer state, compute in `COMPUTE`, and use the fused optimizer.
 The peers are set up as torchtitan does it: each block and the loss are compiled, and the loss is split too.
 """
 
@@ -23,6 +23,8 @@ RANKS = 8
 WIDTH, LAYERS, VOCABULARY = (256, 2, 512) if QUICK else (4096, 32, 128256) if DEVICE == "cuda" else (1024, 4, 4008)
 TOKENS = WIDTH
 BUDGET = 0.72  # of the peer's peak. It leaves a tenth of 0.8 for what a budget does not count.
+# On a CPU without bf16 products, a step in bf16 takes minutes, and times nothing but PyTorch's fallback for them.
+COMPUTE = torch.bfloat16 if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
 
 
 def llama(dtype=torch.float32, layers=LAYERS, vocabulary=VOCABULARY):
@@ -67,7 +69,7 @@ def adamw(model):
 
 def forward_of(model, autocast):
     def forward(ids):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast and COMPUTE is torch.bfloat16):
             return model(ids, labels=ids, use_cache=False).loss
 
     return forward
@@ -90,7 +92,7 @@ def tokens(rows):
 
 
 def fsdp2(compiled):
-    model, options = llama(), {"mesh": device_mesh(), "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+    model, options = llama(), {"mesh": device_mesh(), "mp_policy": MixedPrecisionPolicy(COMPUTE, torch.float32)}
     if compiled:
         compile_blocks(model)
     for module in (model.model.embed_tokens, *model.model.layers):
@@ -115,7 +117,7 @@ def ours(compiled, tensor_parallel, memory=None):
         sl.shard_module(model, sl.recipes.specs_for(model.config, tensor=0), mesh)
         ids = sl.shard(tokens(1), "RR", mesh)
     else:
-        sl.shard_module(model, sl.recipes.specs_for(model.config, fully_sharded=0), mesh, compute_dtype=torch.bfloat16)
+        sl.shard_module(model, sl.recipes.specs_for(model.config, fully_sharded=0), mesh, compute_dtype=COMPUTE)
         ids = sl.shard(tokens(RANKS), "S0R", mesh)
     step = step_of(forward_of(model, autocast=tensor_parallel), adamw(model))
     return model, sl.jit(step, compile=True, memory=memory) if compiled else step, ids
@@ -152,7 +154,7 @@ def measure(peer, make_peer, compiled):
 
 
 def main():
-    print(f"  width {WIDTH:,}, {LAYERS} layers, vocabulary {VOCABULARY:,}, one row of {TOKENS:,} tokens")
+    print(f"  width {WIDTH:,}, {LAYERS} layers, vocabulary {VOCABULARY:,}, one row of {TOKENS:,} tokens, {COMPUTE}")
     with one_rank_of(RANKS):
         for layout, peer, make_peer in [("fully sharded", "FSDP2", fsdp2), ("tensor parallel", "DTensor", dtensor)]:
             for mode in ("eager", "compiled"):
