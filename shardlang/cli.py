@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 import attrs
 import torch
 
+from shardlang import recipes
 from shardlang.auto.comparison import compare_recipes
 from shardlang.auto.files import read_axes
 from shardlang.auto.search import auto_shard
 from shardlang.auto.solution import Solution
-from shardlang.auto.standard import family_specs
 from shardlang.auto.step import TracedStep
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
@@ -100,7 +100,7 @@ def _parser() -> _Parser:
         command.add_argument("--compute-dtype", help="that the weights are cast to for use, such as bf16")
         command.add_argument("--reduce-dtype", help="that gradients are summed in (default: the weights')")
         command.add_argument("--report", help="also write a report to this .html, .dot or .json file")
-    made[_explain].add_argument("--specs", help="a file of `pattern = spec` lines (default: the family's recipe)")
+    made[_explain].add_argument("--specs", help="a file of `pattern = spec` lines (default: recipes.specs_for)")
     made[_explain].add_argument("--fully-sharded", help="the mesh axes that only store weights, such as dp or 0,1")
     made[_explain].add_argument("--experts", help="the mesh axes over which a mixture's experts are dealt out")
     made[_explain].add_argument("--no-recipes", action="store_true", help="do not compare the standard recipes")
@@ -149,7 +149,8 @@ def _explain(options: argparse.Namespace) -> None:
         last = [axis for axis in range(mesh.ndim) if axis not in stages][-1:]
         tensor = {axis for axis in last if not (stages and mesh.label(axis).lower() in _DATA_AXES)}
         tensor = tensor.difference(storage or (), experts)
-        given = Solution(mesh, family_specs(model.config, tensor, storage or (), experts))
+        roles = (tuple(sorted(axes)) or None for axes in (tensor, storage or (), experts))
+        given = Solution(mesh, recipes.specs_for(model.config, *roles))
     elif experts:
         raise ShardingError("--specs already places the experts: drop --experts")
     if storage is not None:

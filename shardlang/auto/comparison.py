@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardlang.auto.estimates import Sample
-from shardlang.auto.standard import AxisUse, Recipe
+from shardlang.auto.standard import AxisUse, Recipe, Recipes
 from shardlang.auto.step import Estimate, TracedStep
 from shardlang.core.errors import ShardingError
 from shardlang.core.mesh import Mesh
@@ -34,21 +34,21 @@ def compare_recipes(step: TracedStep, outer_first: Sequence[int], budget: int | 
 
     One is left out if the model has no such specs, or cannot run under them.
     """
-    sample, rows = Sample(step, {}, {}), []
+    sample, standard, rows = Sample(step, {}, {}), Recipes(step.module), []
     for recipe in _usual_recipes(step, outer_first):
         try:
             with warnings.catch_warnings(action="ignore"):
-                rows.append(_compared(recipe, step, sample, budget))
+                rows.append(_compared(recipe, standard, step, sample, budget))
         except ShardingError:
             continue
     return rows
 
 
-def _compared(recipe: Recipe, step: TracedStep, sample: Sample, budget: int | None) -> Compared:
-    name, estimate = _name(recipe, step.mesh), sample.extrapolated(recipe.layouts(sample.step))
+def _compared(recipe: Recipe, standard: Recipes, step: TracedStep, sample: Sample, budget: int | None) -> Compared:
+    name, estimate = _name(recipe, step.mesh), sample.extrapolated(standard.layouts(recipe, sample.step))
     if budget is None or not estimate.state <= budget < estimate.peak:
         return Compared(name, estimate)
-    layouts, constraints = recipe.layouts(step), Constraints(memory=budget, over_budget=lambda reason: None)
+    layouts, constraints = standard.layouts(recipe, step), Constraints(memory=budget, over_budget=lambda reason: None)
     planner = step.plan(layouts, step.using_only_the_loss(constraints))
     return Compared(name, step.estimate(layouts, planner.usual_step())[0], planner.recomputes)
 

@@ -1,12 +1,4 @@
-"""Two cheap figures for a standard recipe, so that few recipes need an exact price.
-
-A `Sample` prices a deep model from two of its repeated blocks: the first, and a second that stands for all the rest.
-
-A `Floor` is what a recipe costs at the least, worked out from its layouts alone, with no program lowered. The time is
-that of the step's arithmetic, shared evenly; the optimizer; and the collectives that each product with a weight cannot
-avoid under `rules.choice`, as far as they cannot hide behind that arithmetic. The memory is that of the weights,
-their gradients and the optimizer's state.
-"""
+"""A deep model's price, from a sample of its repeated blocks: the first, and a second that stands for all the rest."""
 
 from __future__ import annotations
 
@@ -18,31 +10,29 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shardlang import _torch
-from shardlang.auto.step import Estimate, TracedStep, neutral_name, starred, streaming_seconds
-from shardlang.core.cuts import Factor, axes_of
+from shardlang.auto.step import Estimate, TracedStep, neutral_name, starred
 from shardlang.core.layout import Layout
 from shardlang.graph.memory import MemoryUse, added
 from shardlang.graph.nodes import Graph
-from shardlang.graph.program import Apply, Compute, Instruction, Value
+from shardlang.graph.program import Compute, Instruction, Value
 from shardlang.graph.timeline import COMPUTE, WAITING, Timeline
 from shardlang.jit.lowering import Constraints, Lowered
-from shardlang.jit.simplify import makes_only_zeros, zeros
-from shardlang.nn.modules import role_of
-from shardlang.plans.planner import plan
 from shardlang.rules.schemas import is_view
-from shardlang.rules.table import TABLE
 
 KEPT_BLOCKS = 2
 # About what stays of the saved activations when backward recomputes nothing, the pointwise ops, and everything.
 SAVED_SHARES = (1.0, 0.45, 0.05)
 FORWARD_SHARE = 1 / 3  # of a step's arithmetic
-SHARE = 0.9  # of the time, since `jit` drops some ops and merges some moves
 
 
 class Figures(NamedTuple):
     seconds: float
     peak: float
+
+
+class Sampled(NamedTuple):
+    figures: Figures
+    arithmetic: tuple[float, float]  # the seconds of forward's and of backward's, without the casts of weights
 
 
 class Sample:
@@ -69,19 +59,24 @@ class Sample:
         """How many of the whole model's modules or tensors the one at `path` stands for."""
         return next((count for block, count in self._repeats.items() if f"{path}.".startswith(block)), 1)
 
-    def estimate(self, layouts: Mapping[Value, Layout], budget: int | None = None) -> Figures:
+    def estimate(self, layouts: Mapping[Value, Layout], budget: int | None = None) -> Sampled:
         """About what `price` gives for the whole model. `layouts` has each of the step's own tensors."""
-        whole, own = self._whole_and_own(layouts)
+        whole, own, graph = self._whole_and_own(layouts)
         figures = Figures(whole.seconds, whole.peak)
-        if budget is None or figures.peak <= budget or not self.step.trained:
-            return figures
-        return self._recomputing(figures, own, whole.peak - whole.state, budget)
+        if budget is not None and figures.peak > budget and self.step.trained:
+            figures = self._recomputing(figures, own, whole.peak - whole.state, budget)
+        arithmetic = [0.0, 0.0]
+        for node in graph.nodes:
+            if not (node.params and neutral_name(node.op) == "_to_copy"):
+                arithmetic[node.backward] += self.repeats(node.module) * node.compute_seconds
+        return Sampled(figures, (arithmetic[0], arithmetic[1]))
 
     def extrapolated(self, layouts: Mapping[Value, Layout]) -> Estimate:
         """All of the whole model's figures, with no budget."""
         return self._whole_and_own(layouts)[0]
 
-    def _whole_and_own(self, layouts: Mapping[Value, Layout]) -> tuple[Estimate, Estimate]:
+    def _whole_and_own(self, layouts: Mapping[Value, Layout]) -> tuple[Estimate, Estimate, Graph]:
+        """The whole model's figures, and the sample's own with its graph."""
         step = self.step
         stages = step.plan(layouts, step.using_only_the_loss(self._constraints)).usual_step()
         own, graph = step.estimate(layouts, stages)
@@ -104,7 +99,7 @@ class Sample:
         compute = own.compute_seconds + updating + sum(node.compute_seconds for node in others.nodes)
         received = Graph(graph.nodes + others.nodes).received or own.received
         peak, state = peak + further.total - further.gradients, own.state + further.total
-        return Estimate(seconds, compute, peak, state, received), own
+        return Estimate(seconds, compute, peak, state, received), own, graph
 
     def _recomputing(self, figures: Figures, own: Estimate, activations: float, budget: int) -> Figures:
         """Hopeful figures for meeting the budget by recomputation, as only a price can tell the true ones.
@@ -193,97 +188,3 @@ def _is_stack(children: Mapping[str, nn.Module]) -> bool:
         return False
     later = list(children.values())[1:]
     return len({(type(block), *(p.shape for p in block.parameters())) for block in later}) == 1
-
-
-class _Product(NamedTuple):
-    """A forward product of an activation and a weight. The activation and the result are matrices, and whole."""
-
-    weight: Value
-    contracted: int  # the weight's dimension that is summed over
-    activation: Layout
-    result: Layout
-
-
-class _Sending(NamedTuple):
-    """The seconds of a product's collectives."""
-
-    sums: float  # of its result, which the next op waits for
-    gathers: float  # of its weight
-    reductions: float  # of that one's gradient
-
-
-class Floor:
-    def __init__(self, sample: Sample) -> None:
-        self.sample, step = sample, sample.step
-        self._compute_seconds = 0.0
-        self._products: collections.Counter[_Product] = collections.Counter()
-        zero = zeros(step.trace, sorted(step.trace.tangents)[1:])
-        for op in step.trace.joint.body:
-            values = op.reads + op.makes
-            if not op.makes or makes_only_zeros(op, zero) or is_view(op.op):
-                continue
-            if isinstance(op.op, _torch.OpOverload) and all(value.is_sharded for value in values):
-                repeats = sample.repeats(op.scope.module)
-                work = TABLE.lookup(op.op).work([value.meta.layout for value in values])
-                self._compute_seconds += repeats * step.hardware.seconds(work)
-                if product := self._product(op):
-                    self._products[product] += repeats
-
-    def of(self, layouts: Mapping[Value, Layout]) -> Figures:
-        """`layouts` has each of the step's own tensors and inputs."""
-        step, repeats = self.sample.step, self.sample.repeats
-        parameters = {name: layouts[value] for name, value in step.owned.items() if value in step.trace.parameters}
-        role = role_of(parameters, step.mesh, None)
-        data = {axis for value in step.inputs.values() for axis in _row_axes(layouts[value])} - role.tensor
-        slowest_first = sorted(data, key=lambda axis: step.mesh.links[axis].bandwidth)
-        seconds = self._compute_seconds / step.mesh.count({a for x in layouts.values() for a in x.split_axes})
-        gathering = reducing = 0.0
-        for product, count in self._products.items():
-            sending = self._sending(product, layouts[product.weight], slowest_first, role.tensor)
-            seconds += count * sending.sums
-            gathering, reducing = gathering + count * sending.gathers, reducing + count * sending.reductions
-        seconds = max(seconds, gathering, reducing)
-        trained = sum(
-            repeats(name) * layouts[value].nbytes for name, value in step.owned.items() if value in step.trained
-        )
-        state = sum(repeats(name) * step.state_bytes(value, layouts[value]) for name, value in step.owned.items())
-        return Figures(SHARE * (seconds + step.hardware.update_seconds(trained)), state)
-
-    def _sending(self, product: _Product, weight: Layout, data: list[int], tensor: frozenset[int]) -> _Sending:
-        step, seconds = self.sample.step, 0.0
-        if summed := tensor.intersection(axes_of(weight.cuts[product.contracted])):
-            # In training, the sum is finished or gathered again. Without that, it may be only scattered.
-            result = _rows(product.result, data)
-            seconds += plan(result.with_pending(summed), result).seconds * (1 if step.trained else 0.5)
-        if product.weight not in step.trained:
-            return _Sending(seconds, 0.0, 0.0)
-        used = weight.without(data)
-
-        def gradient_seconds(count: int) -> float:
-            """Over the `count` slowest axes, the operands of the gradient's product are gathered instead."""
-            rest = data[count:]
-            smaller = min(product.activation, product.result, key=lambda layout: layout.nbytes)
-            gather = plan(_rows(smaller, rest + data[:count]), _rows(smaller, rest))
-            reduce = plan(used.with_pending(rest), weight)
-            return streaming_seconds(reduce) + streaming_seconds(gather) / step.mesh.count(tensor)
-
-        return _Sending(seconds, plan(weight, used).seconds, min(map(gradient_seconds, range(len(data) + 1))))
-
-    def _product(self, op: Apply) -> _Product | None:
-        if op.backward or neutral_name(op.op) not in ("mm", "addmm"):
-            return None
-        step, (activation, weight) = self.sample.step, op.reads[-2:]
-        maker = step.trace.forward.makers.get(weight)
-        transposed = maker is not None and neutral_name(maker.op) == "t"
-        weight = step.trace.forward.makers[weight].reads[0] if transposed else weight
-        if weight not in step.trace.parameters or weight not in step.owned.values():
-            return None
-        return _Product(weight, int(transposed), activation.meta.layout, op.makes[0].meta.layout)
-
-
-def _row_axes(layout: Layout) -> tuple[int, ...]:
-    return axes_of(layout.cuts[0]) if layout.ndim and layout.shape[0] > 1 else ()
-
-
-def _rows(matrix: Layout, axes: list[int]) -> Layout:
-    return matrix.with_cuts([(Factor(matrix.shape[0], tuple(axes)),), matrix.cuts[1]])

@@ -19,7 +19,7 @@ from shardlang.auto.descent import Point, searcher
 from shardlang.auto.estimates import SAVED_SHARES, Sample
 from shardlang.auto.solution import Solution
 from shardlang.auto.space import Space
-from shardlang.auto.standard import Recipe, best_of, rank
+from shardlang.auto.standard import Recipe, Recipes, best_of, rank
 from shardlang.auto.step import TracedStep, checked, folded, neutral_name, node_names
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
@@ -81,7 +81,7 @@ def auto_shard(
     pinned_outputs = base.constraints(step.trace).outputs
     pinned = step.layouts(pins or {}, inputs or {})
     say(f"pricing the strategies of {len(step.trace.joint.body):,} ops")
-    space = Space(step, pinned, pinned_outputs)
+    space, standard = Space(step, pinned, pinned_outputs), Recipes(module)
 
     def search(share: float) -> Callable[[float | None], Point]:
         find = searcher(space if share == 1 else space.saving(share), time_limit)
@@ -107,12 +107,12 @@ def auto_shard(
         return price_solution(_stated(step, base, layouts, choices))
 
     def price_recipe(recipe: Recipe) -> Solution:
-        stated = _stated(step, base, recipe.layouts(step) | pinned, {})
+        stated = _stated(step, base, standard.layouts(recipe, step) | pinned, {})
         return price_solution(attrs.evolve(stated, nodes=None)).solution
 
     solution = _searched(budget, search, price_point, bool(step.trained))
     say("comparing with the standard recipes")
-    solution = best_of(solution, Sample(step, pinned, pinned_outputs), budget, price_recipe)
+    solution = best_of(solution, standard, Sample(step, pinned, pinned_outputs), budget, price_recipe)
     if budget is not None and solution.peak > budget:
         raise ShardingError(
             f"no specs fit the model in {format_bytes(budget)} a rank on {mesh}: "

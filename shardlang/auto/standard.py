@@ -8,24 +8,34 @@ best figure is always refined next, until none could beat the best solution so f
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
+import functools
 import glob
 import heapq
 import itertools
+import warnings
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import nn
 
 from shardlang import recipes
-from shardlang.auto.estimates import Figures, Floor, Sample
+from shardlang.auto.estimates import Figures, Sample
+from shardlang.auto.floor import Floor
 from shardlang.auto.solution import Solution
 from shardlang.auto.step import TracedStep
 from shardlang.core.errors import ShardingError
 from shardlang.core.layout import Layout
 from shardlang.graph.program import Value
+from shardlang.nn.modules import OptionalPattern, first_matches
+from shardlang.recipes.models import transformers_model
 
 # An estimate is trusted to be at most this much too high, as a share of the time and of the peak.
 TIME_ERROR, PEAK_ERROR = 0.02, 0.05
 MAX_OVER_BUDGET = 16  # figures to refine for the sake of an error's advice, once no recipe can fit
+SMALL_BUFFERS = 0.001  # as a share of a rank's fully sharded weights
+_TENSOR, _STORAGE = "tensor_axes", "storage_axes"
 
 
 class AxisUse(enum.Enum):
@@ -45,37 +55,61 @@ class Recipe(NamedTuple):
     def axes(self, *roles: AxisUse) -> list[int]:
         return [axis for axis, role in enumerate(self.roles) if role in roles]
 
-    def layouts(self, step: TracedStep) -> dict[Value, Layout]:
+
+class Recipes:
+    """The standard recipes of one module. They also serve a sample of its blocks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._megatron = functools.cache(self._find_megatron)
+
+    def all(self, step: TracedStep) -> Iterator[Recipe]:
+        allowed = [role for role in AxisUse if role is not AxisUse.TENSOR or self._megatron(False) is not None]
+        has_buffers = any(value not in step.trace.parameters for value in step.owned.values())
+        for roles in itertools.product(*(allowed if size > 1 else [AxisUse.UNUSED] for size in step.mesh.shape)):
+            yield Recipe(roles, False, False)
+            if AxisUse.TENSOR in roles:
+                yield Recipe(roles, True, False)
+            elif AxisUse.FULLY_SHARDED in roles and has_buffers:
+                yield Recipe(roles, False, True)
+
+    def layouts(self, recipe: Recipe, step: TracedStep) -> dict[Value, Layout]:
         """For each of the step's own tensors and inputs."""
-        tensor, storage = self.axes(AxisUse.TENSOR), self.axes(AxisUse.FULLY_SHARDED)
+        tensor, storage = recipe.axes(AxisUse.TENSOR), recipe.axes(AxisUse.FULLY_SHARDED)
         if tensor:
-            config = step.module.config
-            specs = family_specs(config, tensor, storage, storage if recipes.has_experts(config) else ())
+            specs = self._tensor_parallel(tensor, storage)
         else:
-            split = [name for name, value in step.owned.items() if self.buffers or value in step.trace.parameters]
+            split = [name for name, value in step.owned.items() if recipe.buffers or value in step.trace.parameters]
             specs = {glob.escape(name): _spec([storage], step.owned[name]) for name in split}
-        entries = [self.axes(AxisUse.DATA, AxisUse.FULLY_SHARDED), tensor if self.sequence else []]
+        entries = [recipe.axes(AxisUse.DATA, AxisUse.FULLY_SHARDED), tensor if recipe.sequence else []]
         inputs = {name: _spec(entries, value) for name, value in step.inputs.items()}
         return {value: value.meta.layout for value in step.owned.values()} | step.layouts(specs, inputs)
 
+    def _tensor_parallel(self, tensor: list[int], storage: list[int]) -> dict[str, str]:
+        specs = self._megatron(bool(storage))
+        if specs is None:
+            raise ShardingError(f"{type(self._module).__name__} has no tensor-parallel recipe")
+        return {
+            OptionalPattern(pattern): spec.replace(_TENSOR, _joined(tensor)).replace(_STORAGE, _joined(storage))
+            for pattern, spec in specs.items()
+        }
 
-def family_specs(
-    config: Any, tensor: Collection[int], fully_sharded: Collection[int], experts: Collection[int] = ()
-) -> dict[str, str]:
-    """`recipes.specs_for`, with any number of axes in each role."""
-    return recipes.specs_for(config, *(tuple(sorted(axes)) or None for axes in (tensor, fully_sharded, experts)))
+    def _find_megatron(self, is_fully_sharded: bool) -> dict[str, str] | None:
+        """`specs_for` runs the model, so it is asked once, about axes that stand for any.
 
-
-def all_recipes(step: TracedStep) -> Iterator[Recipe]:
-    known = getattr(getattr(step.module, "config", None), "model_type", None) in recipes.FAMILIES
-    allowed = [role for role in AxisUse if known or role is not AxisUse.TENSOR]
-    has_buffers = any(value not in step.trace.parameters for value in step.owned.values())
-    for roles in itertools.product(*(allowed if size > 1 else [AxisUse.UNUSED] for size in step.mesh.shape)):
-        yield Recipe(roles, False, False)
-        if AxisUse.TENSOR in roles:
-            yield Recipe(roles, True, False)
-        elif AxisUse.FULLY_SHARDED in roles and has_buffers:
-            yield Recipe(roles, False, True)
+        It is given the module itself only if the configuration's specs do not fit, as when that was altered.
+        """
+        model = transformers_model(self._module)
+        if model is None:
+            return None
+        storage = _STORAGE if is_fully_sharded else None
+        experts = storage if recipes.has_experts(model.config) else None
+        for subject in (model.config, self._module):
+            with contextlib.suppress(ShardingError), warnings.catch_warnings(action="ignore"):
+                specs = recipes.specs_for(subject, _TENSOR, storage, experts)
+                first_matches(self._module, specs)
+                return specs if any(_TENSOR in spec for spec in specs.values()) else None
+        return None
 
 
 def rank(figures: Figures | Solution, budget: int | None) -> tuple[float, float]:
@@ -88,28 +122,33 @@ class _Candidate(NamedTuple):
     number: int  # breaks ties
     recipe: Recipe
     estimate: Figures | None
-    twins: list[Recipe]  # the same but for a permutation of like axes. They wait until this one looks promising.
+    twins: list[Recipe]  # nearly the same. They wait until this one looks promising.
 
 
-def best_of(best: Solution, sample: Sample, budget: int | None, price: Callable[[Recipe], Solution]) -> Solution:
+def best_of(
+    best: Solution, standard: Recipes, sample: Sample, budget: int | None, price: Callable[[Recipe], Solution]
+) -> Solution:
     """The recipe that ranks lowest, if any ranks below `best`; or else `best`. `price` gives exact figures."""
     queue: list[_Candidate] = []
     numbers, floor = itertools.count(), Floor(sample)
-    for recipe, *twins in _groups(sample.step):
-        try:
-            figures = floor.of(recipe.layouts(sample.step) | sample.pinned)
-        except ShardingError:  # a family's recipe may not fit an altered model
-            continue
-        heapq.heappush(queue, _Candidate(rank(figures, budget), next(numbers), recipe, None, twins))
+    layouts = functools.cache(lambda recipe: standard.layouts(recipe, sample.step) | sample.pinned)
+    for recipe, *twins in _groups(standard, sample.step):
+        with contextlib.suppress(ShardingError):  # a recipe may not fit an altered model
+            least = rank(floor.of(layouts(recipe)), budget)
+            heapq.heappush(queue, _Candidate(least, next(numbers), recipe, None, twins))
     priced: set[tuple[str, float]] = set()
     over_budget = 0
     while queue and queue[0].rank < rank(best, budget) and over_budget < MAX_OVER_BUDGET:
         first = heapq.heappop(queue)
+        if first.estimate is None and (least := rank(floor.of(layouts(first.recipe)), budget)) > first.rank:
+            heapq.heappush(queue, first._replace(rank=least))
+            continue
         over_budget += first.rank[0] > (budget or 0)
         if first.estimate is None:
-            estimate = sample.estimate(first.recipe.layouts(sample.step) | sample.pinned, budget)
-            least = Figures(estimate.seconds * (1 - TIME_ERROR), estimate.peak * (1 - PEAK_ERROR))
-            heapq.heappush(queue, first._replace(rank=rank(least, budget), estimate=estimate))
+            estimate, arithmetic = sample.estimate(layouts(first.recipe), budget)
+            floor.learn(layouts(first.recipe), arithmetic)
+            least = rank(Figures(estimate.seconds * (1 - TIME_ERROR), estimate.peak * (1 - PEAK_ERROR)), budget)
+            heapq.heappush(queue, first._replace(rank=least, estimate=estimate))
             continue
         for twin in first.twins:
             heapq.heappush(queue, _Candidate(first.rank, next(numbers), twin, None, []))
@@ -119,12 +158,15 @@ def best_of(best: Solution, sample: Sample, budget: int | None, price: Callable[
     return best
 
 
-def _groups(step: TracedStep) -> list[list[Recipe]]:
-    """The recipes, with those together that differ only in the roles of axes of one size and link."""
+def _groups(standard: Recipes, step: TracedStep) -> list[list[Recipe]]:
+    """The recipes, with those together that only permute axes of one size and link, or only split small buffers."""
+    sizes = {value: value.nbytes for value in step.owned.values()}
+    buffers = sum(size for value, size in sizes.items() if value not in step.trace.parameters)
+    buffers_matter = buffers * step.mesh.size > SMALL_BUFFERS * sum(sizes.values())
     groups = collections.defaultdict(list)
-    for recipe in all_recipes(step):
+    for recipe in standard.all(step):
         axes = collections.Counter(zip(step.mesh.shape, step.mesh.links, recipe.roles, strict=True))
-        groups[frozenset(axes.items()), recipe.sequence, recipe.buffers].append(recipe)
+        groups[frozenset(axes.items()), recipe.sequence, recipe.buffers and buffers_matter].append(recipe)
     return list(groups.values())
 
 

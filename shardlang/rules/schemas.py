@@ -37,9 +37,14 @@ def out_names(op: _torch.OpOverload) -> list[str]:
 
 def written_names(op: Any) -> list[str]:
     """The arguments that `op` writes to."""
-    formal = _torch.schema(op).arguments if isinstance(op, _torch.OpOverload) else ()
+    return list(_written_names(op)) if isinstance(op, _torch.OpOverload) else []
+
+
+@functools.cache
+def _written_names(op: _torch.OpOverload) -> tuple[str, ...]:
+    formal = _torch.schema(op).arguments
     written = [argument.name for argument in formal if argument.alias_info and argument.alias_info.is_write]
-    return written + _torch.undeclared_writes(op)
+    return (*written, *_torch.undeclared_writes(op))
 
 
 def written_leaves(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
