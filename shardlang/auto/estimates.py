@@ -14,9 +14,10 @@ from shardlang.auto.step import Estimate, TracedStep, neutral_name, starred
 from shardlang.core.layout import Layout
 from shardlang.graph.memory import MemoryUse, added
 from shardlang.graph.nodes import Graph
-from shardlang.graph.program import Compute, Instruction, Value
-from shardlang.graph.timeline import COMPUTE, WAITING, Timeline
+from shardlang.graph.program import Compute, Emit, Instruction, Value
+from shardlang.graph.timeline import COMPUTE, WAITING, Timeline, background_seconds
 from shardlang.jit.lowering import Constraints, Lowered
+from shardlang.jit.overlap import weight_gathers
 from shardlang.rules.schemas import is_view
 
 KEPT_BLOCKS = 2
@@ -39,7 +40,8 @@ class Sample:
     """`step` is that of the shortened model, or the whole one if its blocks, or their pins, are not all alike."""
 
     def __init__(self, whole: TracedStep, pinned: Mapping[Value, Layout], outputs: Mapping[int, Layout]) -> None:
-        self.step, self._repeats, self._constraints = whole, dict[str, int](), Constraints(outputs=outputs)
+        self.whole = whole
+        self.step, self._repeats = whole, dict[str, int]()
         pins = {name: pinned[value] for name, value in whole.owned.items() if value in pinned}
         try:
             repeats: dict[str, int] = {}
@@ -50,6 +52,7 @@ class Sample:
             pass
         if self._repeats and self._contents(self.step, pins, True) != self._contents(whole, pins, False):
             self.step, self._repeats = whole, {}
+        self._constraints = self.step.using_only_the_loss(Constraints(outputs=outputs))
         self.pinned = {value: pins[name] for name, value in self.step.owned.items() if name in pins}
         self.pinned |= {
             self.step.inputs[name]: pinned[value] for name, value in whole.inputs.items() if value in pinned
@@ -78,7 +81,7 @@ class Sample:
     def _whole_and_own(self, layouts: Mapping[Value, Layout]) -> tuple[Estimate, Estimate, Graph]:
         """The whole model's figures, and the sample's own with its graph."""
         step = self.step
-        stages = step.plan(layouts, step.using_only_the_loss(self._constraints)).usual_step()
+        stages = step.plan(layouts, self._constraints).usual_step()
         own, graph = step.estimate(layouts, stages)
         further = MemoryUse()  # the state of the blocks that were left out
         for name, value in step.owned.items():
@@ -87,8 +90,8 @@ class Sample:
         updating = step.hardware.update_seconds(further.gradients)
         seconds = own.seconds + updating
         assert graph.timeline is not None
-        for block, backward in itertools.product(self._repeats, (False, True)):
-            seconds += (self._repeats[block] - 1) * _steady_seconds(graph.timeline, block, backward)
+        for block, (number, stage) in itertools.product(self._repeats, enumerate(stages)):
+            seconds += (self._repeats[block] - 1) * _steady_seconds(graph.timeline, block, number > 0, stage)
         # Their saved activations are there until their backward passes, and their gradients from then on.
         totals, repeated = [use.total for use in graph.memory], self._repeated_backward(stages)
         peak = max(
@@ -149,10 +152,11 @@ class Sample:
         return found
 
 
-def _steady_seconds(times: Timeline, block: str, backward: bool) -> float:
-    """About what one more block like `block` adds to a pass: the time of its busiest lane.
+def _steady_seconds(times: Timeline, block: str, backward: bool, stage: Lowered) -> float:
+    """About what one more block like `block` adds to a pass: the time of the rank, or of its busiest link.
 
-    The first block of a pass has little to hide its collectives behind, so the lesser wait of the two is taken.
+    The blocks at the ends of a pass also wait for their neighbours' weights and gradients. So it takes the lesser wait
+    of the two, and no more than the collectives that cannot hide.
     """
     first = f"{block.removesuffix(f'{KEPT_BLOCKS - 1}.')}0."
     lanes: dict[str, float] = collections.defaultdict(float)
@@ -162,9 +166,25 @@ def _steady_seconds(times: Timeline, block: str, backward: bool) -> float:
         if owner and span.backward == backward and span.what == WAITING:
             waits[owner] += span.seconds
         elif owner == block and span.backward == backward:
-            lanes[span.lane] += span.seconds
-    lanes[COMPUTE] += min(waits.values())
+            for lane in [COMPUTE] if span.lane == COMPUTE else span.lane.partition(" ")[2].split(","):
+                lanes[lane] += span.seconds
+    lanes[COMPUTE] += min(*waits.values(), _blocking_seconds(stage, block))
     return max(lanes.values())
+
+
+def _blocking_seconds(stage: Lowered, block: str) -> float:
+    """Of a weight's gather or a gradient's reduction, only the first collective hides behind other blocks."""
+    program, gathers = stage.program, weight_gathers(stage.program)
+    moves = [(step.node, step.plan, step in gathers) for step in program.transfers()]
+    moves += [(step.node, route, False) for step, route in program.collectives(estimates=True)]
+    for emit in (step for step in program.body if isinstance(step, Emit) and step.index in stage.reductions):
+        maker = program.makers.get(emit.reads[0])
+        moves.append((maker and maker.node, stage.reductions[emit.index], True))
+    seconds = 0.0
+    for node, route, runs_ahead in moves:
+        if node is not None and f"{node.module}.".startswith(block) and route.communicates:
+            seconds += route.seconds - (background_seconds(route) if runs_ahead else 0)
+    return seconds
 
 
 def _shortened(module: nn.Module, prefix: str, repeats: dict[str, int]) -> nn.Module:

@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from shardlang import _torch
 from shardlang.auto.estimates import Figures, Sample
-from shardlang.auto.step import neutral_name
+from shardlang.auto.step import neutral_name, streaming_seconds
 from shardlang.core.cuts import Factor, axes_of
 from shardlang.core.layout import Layout
 from shardlang.graph.program import Apply, Value
+from shardlang.graph.timeline import background_seconds
 from shardlang.jit.simplify import makes_only_zeros, zeros
 from shardlang.nn.modules import role_of
 from shardlang.plans.planner import plan
@@ -28,7 +29,7 @@ from shardlang.rules.schemas import is_view
 from shardlang.rules.table import TABLE
 
 TRACED_SHARE = 0.9  # of the trace's arithmetic, since `jit` drops some ops
-SHARE = 0.98  # of the time, since it merges some moves
+SHARE = 0.97  # of the time, since it merges some moves
 
 
 class _Product(NamedTuple):
@@ -51,15 +52,19 @@ class _Pass:
         return max([self._own, *self._links.values()])
 
     def send(self, route: Plan, times: float) -> None:
-        """Collectives that may hide behind compute, and share their latency with others."""
+        """A plan that starts early, and shares its latency with others."""
+        self.load_links(route, times)
+        self._own += times * max(streaming_seconds(route) - background_seconds(route), 0)
+
+    def wait_for(self, route: Plan, times: float) -> None:
+        self.load_links(route, times)
+        self._own += times * route.seconds
+
+    def load_links(self, route: Plan, times: float) -> None:
         links = route.dst.mesh.links
         for step in (step for step in route.steps if step.communicates):
             for axis in step.axes:
                 self._links[axis] += times * step.busiest / min(links[a].bandwidth for a in step.axes)
-
-    def wait_for(self, route: Plan, times: float) -> None:
-        self.send(route, times)
-        self._own += times * route.seconds
 
 
 class Floor:
@@ -68,6 +73,8 @@ class Floor:
         self._traced_seconds = [0.0, 0.0]  # of forward's and of backward's arithmetic, on one device
         self._learnt: dict[Hashable, tuple[float, float]] = {}
         self._products: collections.Counter[_Product] = collections.Counter()
+        # With a bias, backward makes the input's gradient first, and its sum can hide behind the weight's product.
+        self._has_biases = any(neutral_name(op.op) == "addmm" for op in step.trace.forward.body)
         zero = zeros(step.trace, sorted(step.trace.tangents)[1:])
         for op in step.trace.joint.body:
             values = op.reads + op.makes
@@ -101,7 +108,7 @@ class Floor:
                 result = _rows(product.result, data)
                 route = plan(result.with_pending(summed), result)
                 forward.wait_for(route, count if step.trained else count / 2)
-                backward.wait_for(route, count if is_trained else 0)
+                (backward.load_links if self._has_biases else backward.wait_for)(route, count if is_trained else 0)
             if is_trained:
                 used = weight.without(data)
                 forward.send(plan(weight, used), count)

@@ -112,7 +112,7 @@ def auto_shard(
 
     solution = _searched(budget, search, price_point, bool(step.trained))
     say("comparing with the standard recipes")
-    solution = best_of(solution, standard, Sample(step, pinned, pinned_outputs), budget, price_recipe)
+    solution = best_of(solution, standard, Sample(step, pinned, pinned_outputs), budget, price_recipe, time_limit)
     if budget is not None and solution.peak > budget:
         raise ShardingError(
             f"no specs fit the model in {format_bytes(budget)} a rank on {mesh}: "
@@ -181,7 +181,8 @@ def _searched(
     def best() -> tuple[Solution, Point]:
         return min(((price(point).solution, point) for point in found), key=lambda pair: rank(pair[0], budget))
 
-    for share in reversed(fewer) if budget is not None and training else ():
+    is_tight = budget is not None and (best()[0].peak > budget or first(None).memory > budget)
+    for share in reversed(fewer) if is_tight and training else ():
         find, (solution, point) = search(share), best()
         if share == fewer[-1]:
             bound = find(budget).bound

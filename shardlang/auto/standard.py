@@ -14,6 +14,7 @@ import functools
 import glob
 import heapq
 import itertools
+import time
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -34,6 +35,8 @@ from shardlang.recipes.models import transformers_model
 # An estimate is trusted to be at most this much too high, as a share of the time and of the peak.
 TIME_ERROR, PEAK_ERROR = 0.02, 0.05
 MAX_OVER_BUDGET = 16  # figures to refine for the sake of an error's advice, once no recipe can fit
+MIN_ESTIMATES = 8  # that are made whatever the time limit
+CLOSE_CALL_OPS = 10_000  # once so many are priced, a recipe is priced only if its estimate itself beats the best
 SMALL_BUFFERS = 0.001  # as a share of a rank's fully sharded weights
 _TENSOR, _STORAGE = "tensor_axes", "storage_axes"
 
@@ -126,9 +129,19 @@ class _Candidate(NamedTuple):
 
 
 def best_of(
-    best: Solution, standard: Recipes, sample: Sample, budget: int | None, price: Callable[[Recipe], Solution]
+    best: Solution,
+    standard: Recipes,
+    sample: Sample,
+    budget: int | None,
+    price: Callable[[Recipe], Solution],
+    time_limit: float,
 ) -> Solution:
-    """The recipe that ranks lowest, if any ranks below `best`; or else `best`. `price` gives exact figures."""
+    """The recipe that ranks lowest, if any ranks below `best`; or else `best`. `price` gives exact figures.
+
+    After `time_limit`, it chooses among the recipes that have an estimate.
+    """
+    deadline, estimates = time.monotonic() + time_limit, 0
+    close_calls = max(CLOSE_CALL_OPS // len(sample.whole.trace.joint.body or [None]), 1)
     queue: list[_Candidate] = []
     numbers, floor = itertools.count(), Floor(sample)
     layouts = functools.cache(lambda recipe: standard.layouts(recipe, sample.step) | sample.pinned)
@@ -140,15 +153,20 @@ def best_of(
     over_budget = 0
     while queue and queue[0].rank < rank(best, budget) and over_budget < MAX_OVER_BUDGET:
         first = heapq.heappop(queue)
+        if first.estimate is None and estimates >= MIN_ESTIMATES and time.monotonic() > deadline:
+            continue
         if first.estimate is None and (least := rank(floor.of(layouts(first.recipe)), budget)) > first.rank:
             heapq.heappush(queue, first._replace(rank=least))
             continue
         over_budget += first.rank[0] > (budget or 0)
         if first.estimate is None:
             estimate, arithmetic = sample.estimate(layouts(first.recipe), budget)
+            estimates += 1
             floor.learn(layouts(first.recipe), arithmetic)
             least = rank(Figures(estimate.seconds * (1 - TIME_ERROR), estimate.peak * (1 - PEAK_ERROR)), budget)
             heapq.heappush(queue, first._replace(rank=least, estimate=estimate))
+            continue
+        if len(priced) >= close_calls and first.estimate.seconds >= best.seconds and best.peak <= (budget or best.peak):
             continue
         for twin in first.twins:
             heapq.heappush(queue, _Candidate(first.rank, next(numbers), twin, None, []))

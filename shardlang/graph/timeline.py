@@ -82,6 +82,12 @@ def without_overlap(ops: Iterable[tuple[Sequence[Plan], float, str, bool]]) -> T
     return Timeline(tuple(rank.spans), (*ends, rank.now))
 
 
+def background_seconds(route: Plan) -> float:
+    """How much of a plan that starts early can hide behind compute. The rank blocks on all but its first collective."""
+    first = next(_collectives(route), None)
+    return first.seconds - min(first.latency, LAUNCH_SECONDS) if first else 0.0
+
+
 class _Owner(NamedTuple):
     module: str
     backward: bool

@@ -11,6 +11,7 @@ import models
 import numpy as np
 import pytest
 import torch
+import transformers
 from conftest import LONG
 from helpers import Ranks, gradients, same
 from torch import nn
@@ -249,6 +250,17 @@ def test_on_four_axes_the_answer_is_right_and_no_recipe_that_fits_is_faster():
     solution = sl.auto_shard(plain, (), mesh, memory=budget, **options)
     assert solution.peak <= budget and solution.seconds <= min(r.seconds for r in rivals if r.peak <= budget)
     same(solution.apply(copy.deepcopy(plain))(**options["kwargs"]).loss, plain(**options["kwargs"]).loss)
+
+
+def test_the_tensor_parallel_recipes_of_any_architecture_are_tried():
+    config = transformers.GPTNeoXConfig(hidden_size=2048, intermediate_size=8192, num_attention_heads=32)
+    config.num_hidden_layers, config.vocab_size, mesh = 12, 32000, sl.Mesh((2, 4))
+    with torch.device("meta"):
+        model, ids = transformers.GPTNeoXForCausalLM(config).bfloat16(), torch.zeros(4, 1024, dtype=torch.long)
+    batch = {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
+    specs = sl.recipes.specs_for(config, tensor=0, fully_sharded=1)
+    by_hand = sl.price(model, (), mesh, specs, kwargs=batch, inputs={"input_ids": "S1R", "labels": "S1R"})
+    assert sl.auto_shard(model, (), mesh, kwargs=batch).seconds <= by_hand.seconds
 
 
 @pytest.mark.parametrize("storage", ["dp", ()])
