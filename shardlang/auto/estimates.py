@@ -40,7 +40,7 @@ class Sample:
     """`step` is that of the shortened model, or the whole one if its blocks, or their pins, are not all alike."""
 
     def __init__(self, whole: TracedStep, pinned: Mapping[Value, Layout], outputs: Mapping[int, Layout]) -> None:
-        self.whole = whole
+        self.whole_ops = len(whole.trace.joint.body)
         self.step, self._repeats = whole, dict[str, int]()
         pins = {name: pinned[value] for name, value in whole.owned.items() if value in pinned}
         try:

@@ -90,7 +90,7 @@ class Floor:
     def learn(self, layouts: Mapping[Value, Layout], arithmetic: tuple[float, float]) -> None:
         """Without gradients, a stored weight may stay where it is, and that changes the arithmetic."""
         if self.sample.step.trained:
-            self._learnt.setdefault(self._sharing(layouts), arithmetic)
+            self._learnt.setdefault(self._sharing(layouts, self._tensor_axes(layouts)), arithmetic)
 
     def of(self, layouts: Mapping[Value, Layout]) -> Figures:
         """`layouts` has each of the step's own tensors and inputs."""
@@ -99,7 +99,7 @@ class Floor:
         data = sorted({axis for value in step.inputs.values() for axis in _row_axes(layouts[value])} - tensor)
         ranks = step.mesh.count({axis for layout in layouts.values() for axis in layout.split_axes})
         evenly = [TRACED_SHARE * seconds / ranks for seconds in self._traced_seconds]
-        forward, backward = map(_Pass, self._learnt.get(self._sharing(layouts), evenly))
+        forward, backward = map(_Pass, self._learnt.get(self._sharing(layouts, tensor), evenly))
         for product, count in self._products.items():
             weight = layouts[product.weight].with_dtype(product.activation.dtype)
             is_trained = product.weight in step.trained
@@ -111,8 +111,9 @@ class Floor:
                 (backward.load_links if self._has_biases else backward.wait_for)(route, count if is_trained else 0)
             if is_trained:
                 used = weight.without(data)
-                forward.send(plan(weight, used), count)
-                backward.send(plan(weight, used), count - 1)  # the last block's may be kept
+                gather = plan(weight, used)
+                forward.send(gather, count)
+                backward.send(gather, count - 1)  # the last block's may be kept
                 backward.send(plan(used.with_pending(data), weight), count)
         trained = sum(
             repeats(name) * layouts[value].nbytes for name, value in step.owned.items() if value in step.trained
@@ -125,11 +126,11 @@ class Floor:
         parameters = {name: layouts[value] for name, value in step.owned.items() if value in step.trace.parameters}
         return role_of(parameters, step.mesh, None).tensor
 
-    def _sharing(self, layouts: Mapping[Value, Layout]) -> Hashable:
+    def _sharing(self, layouts: Mapping[Value, Layout], tensor: frozenset[int]) -> Hashable:
         """What decides how the arithmetic is shared out. Experts' weights are not gathered, so their layouts do."""
         step = self.sample.step
         values = [*step.inputs.values(), *(value for value in step.owned.values() if value.meta.ndim > 2)]
-        return self._tensor_axes(layouts), *(layouts[value] for value in values)
+        return tensor, *(layouts[value] for value in values)
 
     def _product(self, op: Apply) -> _Product | None:
         if op.backward or neutral_name(op.op) not in ("mm", "addmm"):

@@ -141,7 +141,7 @@ def best_of(
     After `time_limit`, it chooses among the recipes that have an estimate.
     """
     deadline, estimates = time.monotonic() + time_limit, 0
-    close_calls = max(CLOSE_CALL_OPS // len(sample.whole.trace.joint.body or [None]), 1)
+    close_calls = max(CLOSE_CALL_OPS // max(sample.whole_ops, 1), 1)
     queue: list[_Candidate] = []
     numbers, floor = itertools.count(), Floor(sample)
     layouts = functools.cache(lambda recipe: standard.layouts(recipe, sample.step) | sample.pinned)
@@ -153,11 +153,12 @@ def best_of(
     over_budget = 0
     while queue and queue[0].rank < rank(best, budget) and over_budget < MAX_OVER_BUDGET:
         first = heapq.heappop(queue)
-        if first.estimate is None and estimates >= MIN_ESTIMATES and time.monotonic() > deadline:
-            continue
-        if first.estimate is None and (least := rank(floor.of(layouts(first.recipe)), budget)) > first.rank:
-            heapq.heappush(queue, first._replace(rank=least))
-            continue
+        if first.estimate is None:
+            if estimates >= MIN_ESTIMATES and time.monotonic() > deadline:
+                continue
+            if (least := rank(floor.of(layouts(first.recipe)), budget)) > first.rank:  # the floor has risen since
+                heapq.heappush(queue, first._replace(rank=least))
+                continue
         over_budget += first.rank[0] > (budget or 0)
         if first.estimate is None:
             estimate, arithmetic = sample.estimate(layouts(first.recipe), budget)
